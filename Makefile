@@ -1,0 +1,63 @@
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+PYTHON ?= python3
+BIN := .venv/bin
+CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe
+
+.PHONY: setup train test test-core lint gpu compat
+
+setup: .venv/installed
+
+# torch goes first and by itself, so that nothing else picks its build.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(shell grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[nemo,dev]'
+	touch $@
+
+# nemo prints its imports' warnings and the whole config before a plugin can step in; those go to runs/ too.
+train: setup
+	@mkdir -p runs
+	$(BIN)/nemo llm pretrain --factory distloss_gpt --direct -y 2>runs/nemo-errors.log \
+		| tee runs/nemo.log | sed -un '/^Launching/,$$p' || { tail -n 30 runs/nemo-errors.log; exit 1; }
+
+test: setup
+	$(BIN)/pytest -q
+
+test-core: setup
+	$(BIN)/pytest -q $(CORE_TESTS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing: any Python with torch, Triton and pytest will do.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a GPU, and torch sees none")'
+	$(GPU_PYTHON) -m pytest -q tests/kernels/test_kernels.py tests/kernels/test_gpu.py tests/moe -k 'not cpu'
+	$(GPU_PYTHON) -m nemo_distloss check
+	$(GPU_PYTHON) -m nemo_distloss bench --rounds 20 cross_entropy linear_cross_entropy linear_cross_entropy_shard
+
+# $(call stack,name,python,packages,tests): run tests in an environment of their own.
+define stack
+	$(2) -m venv .venv-$(1)
+	.venv-$(1)/bin/pip install --quiet $(firstword $(3))
+	.venv-$(1)/bin/pip install --quiet $(3) pytest numpy
+	.venv-$(1)/bin/python -m pytest -q $(4)
+endef
+
+PYTHON312 ?= python3.12
+MEGATRON_EXTRAS := einops psutil pyyaml
+.PHONY: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.21
+compat: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.21
+compat-torch-2.7:
+	$(call stack,torch-2.7,$(PYTHON),torch==2.7.1,$(CORE_TESTS))
+compat-megatron-0.15:
+	$(call stack,megatron-0.15,$(PYTHON),torch==2.13.0 megatron-core==0.15.3 $(MEGATRON_EXTRAS),tests/megatron)
+compat-megatron-0.16:
+	$(call stack,megatron-0.16,$(PYTHON),torch==2.13.0 megatron-core==0.16.1 $(MEGATRON_EXTRAS),tests/megatron)
+compat-megatron-0.21:
+	$(call stack,megatron-0.21,$(PYTHON312),torch==2.13.0 megatron-core==0.21.0 $(MEGATRON_EXTRAS),tests/megatron)

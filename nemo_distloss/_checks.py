@@ -1,0 +1,65 @@
+"""Checks of arguments, worded the same way everywhere."""
+
+import math
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def check_values(ok: Tensor, rule: str, found: Callable[[], object]) -> None:
+    """Require every entry of ``ok``. Off the CPU this is a device assertion, so the host does not wait."""
+    if ok.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async(ok.all(), rule)
+    elif not ok.all():
+        raise ValueError(f"{rule}, got {found()}")
+
+
+def check_float(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be an fp16, bf16, fp32 or fp64 tensor, got {_kind(tensor)}")
+
+
+def check_integer(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in INTEGER_DTYPES:
+        raise TypeError(f"{name} must be an integer tensor, got {_kind(tensor)}")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {_kind(tensor)}")
+    if tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, got {tensor.device}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value!r}")
+
+
+def check_range(name: str, value: float, low: float, high: float | None = None) -> None:
+    if high is None and not low <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least {low}, got {value!r}")
+    if high is not None and not low <= value <= high:
+        raise ValueError(f"{name} must be in [{low}, {high}], got {value!r}")
+
+
+def check_count(name: str, value: int, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def _kind(value: object) -> object:
+    return value.dtype if isinstance(value, Tensor) else type(value).__name__

@@ -1,0 +1,79 @@
+"""The few lines that a person should see, apart from everything that NeMo and Megatron print."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch.distributed as dist
+
+_logger = logging.getLogger("nemo_distloss")
+_terminal: list[TextIO] = []  # while diverted: the real standard output and error
+
+
+def note(message: str, level: int = logging.INFO) -> None:
+    """Log a line from the library. Of the ranks in one pipeline stage, only the first speaks."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state and state.model_parallel_is_initialized():
+        first = not state.get_tensor_and_data_parallel_group(with_context_parallel=True).rank()
+    else:
+        first = is_first_rank()
+    if first:
+        _logger.log(level, message)
+        if _terminal:
+            print(message, file=_terminal[0], flush=True)
+
+
+def terminal() -> TextIO:
+    return _terminal[0] if _terminal else sys.stdout
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def say(message: str) -> None:
+    """Print a line of a run's own, on the first rank."""
+    if is_first_rank():
+        print(message, file=terminal(), flush=True)
+
+
+def progress(items: Any, title: str, **options: Any) -> Any:
+    """A progress bar, which appears once the work has taken a moment. NeMo brings tqdm."""
+    from tqdm import tqdm
+
+    pace = 0.2 if terminal().isatty() else 30
+    options = {"disable": not is_first_rank(), "mininterval": pace, "maxinterval": 60, "delay": 1} | options
+    return tqdm(items, title, file=terminal(), leave=False, **options)
+
+
+def divert(log: Path) -> None:
+    """Send this process's output, and its children's, to ``log``."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if not _terminal:
+        _terminal.extend(os.fdopen(os.dup(descriptor), "w") for descriptor in (1, 2))
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+@contextmanager
+def restored_on_error() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        restore()
+        raise
+
+
+def restore() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    while _terminal:
+        with _terminal.pop() as stream:
+            os.dup2(stream.fileno(), len(_terminal) + 1)
