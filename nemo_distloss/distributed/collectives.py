@@ -1,0 +1,138 @@
+"""Collectives that return new tensors, and their differentiable forms.
+
+A group of ``None`` makes each of them the identity. The differentiable ones differ in what they
+assume about their result, and that decides the backward pass:
+
+================  ========================  ========================  ===============
+function          forward                   the result is used        backward
+================  ========================  ========================  ===============
+``sum_over``      all-reduce                alike on every rank       identity
+``share``         identity                  differently on each rank  all-reduce
+``gather``        all-gather                differently on each rank  reduce-scatter
+``gather_whole``  all-gather                alike on every rank       this rank's part
+``scatter_sum``   reduce-scatter            differently on each rank  all-gather
+``exchange``      all-to-all, uneven sizes  differently on each rank  all-to-all
+================  ========================  ========================  ===============
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_distloss.distributed.groups import rank_in, size_of
+
+# torch 2.13 renamed these two and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    if group is None:
+        return tensor
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def all_gather(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
+    """Concatenate every rank's equally shaped tensor along ``dim``."""
+    if group is None:
+        return tensor
+    part = tensor.movedim(dim, 0).contiguous()
+    whole = part.new_empty(size_of(group) * part.shape[0], *part.shape[1:])
+    _all_gather(whole, part, group=group)
+    return whole.movedim(0, dim)
+
+
+def reduce_scatter(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
+    if group is None:
+        return tensor
+    whole = tensor.movedim(dim, 0).contiguous()
+    part = whole.new_empty(whole.shape[0] // size_of(group), *whole.shape[1:])
+    _reduce_scatter(part, whole, group=group)
+    return part.movedim(0, dim)
+
+
+def _all_to_all(tensor: Tensor, send: list[int], receive: list[int], group: ProcessGroup) -> Tensor:
+    received = tensor.new_empty(sum(receive), *tensor.shape[1:])
+    dist.all_to_all_single(received, tensor.contiguous(), receive, send, group=group)
+    return received
+
+
+def _identity(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+class _LinearMap(torch.autograd.Function):
+    """Applies one function forward and another to the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, maps: tuple[Callable[[Tensor], Tensor], ...]) -> Tensor:
+        forward, ctx.adjoint = maps
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.adjoint(grad), None
+
+
+def scale_grad(tensor: Tensor, factor: float) -> Tensor:
+    """The same values, with their gradient multiplied by ``factor``."""
+    if factor == 1:
+        return tensor
+    return _LinearMap.apply(tensor, (torch.clone, lambda grad: grad * factor))
+
+
+def sum_over(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    if group is None:
+        return tensor
+    return _LinearMap.apply(tensor, (partial(all_reduce, group=group), _identity))
+
+
+def share(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+    if group is None:
+        return tensor
+    return _LinearMap.apply(tensor, (_identity, partial(all_reduce, group=group)))
+
+
+def gather(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
+    if group is None:
+        return tensor
+    maps = partial(all_gather, group=group, dim=dim), partial(reduce_scatter, group=group, dim=dim)
+    return _LinearMap.apply(tensor, maps)
+
+
+def gather_whole(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
+    if group is None:
+        return tensor
+    length = tensor.shape[dim]
+    own_part = partial(torch.narrow, dim=dim, start=rank_in(group) * length, length=length)
+    return _LinearMap.apply(tensor, (lambda part: all_gather(part, group, dim).contiguous(), own_part))
+
+
+def scatter_sum(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
+    if group is None:
+        return tensor
+    maps = partial(reduce_scatter, group=group, dim=dim), partial(all_gather, group=group, dim=dim)
+    return _LinearMap.apply(tensor, maps)
+
+
+def exchange(tensor: Tensor, send: list[int], receive: list[int], group: ProcessGroup | None) -> Tensor:
+    """Send the next ``send[r]`` rows to rank ``r``, and take ``receive[r]`` rows from it."""
+    if group is None:
+        return tensor
+    there = partial(_all_to_all, send=send, receive=receive, group=group)
+    back = partial(_all_to_all, send=receive, receive=send, group=group)
+    return _LinearMap.apply(tensor, (there, back))
+
+
+def pad_to(tensor: Tensor, length: int, dim: int = 0) -> Tensor:
+    """Append zeros along ``dim``: gloo and NCCL gather equal shapes only."""
+    shape = list(tensor.shape)
+    shape[dim] = length - shape[dim]
+    return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor

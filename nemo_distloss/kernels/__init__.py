@@ -1,0 +1,1 @@
+"""Row statistics of a softmax and their gradient, on three backends. Internal."""

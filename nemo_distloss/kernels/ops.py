@@ -1,0 +1,80 @@
+"""The kernels as registered torch operators, so that ``torch.compile`` can trace through their callers.
+
+Here ``logits`` is ``[..., width]`` with any strides, ``labels`` has one entry for each of its rows, and
+the trailing arguments are the fields of a ``RowSpec``.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_distloss.kernels.backends import select
+from nemo_distloss.kernels.interface import MAX, NUM_STATS, RowSpec, stat_dtype
+from nemo_distloss.kernels.memory import on_huge_pages
+
+_SPEC = "SymInt start, SymInt valid, float scale, float softcap, bool with_sum, bool with_entropy, bool with_argmax"
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    """``[A, B, width]`` with unit stride along a row. Two row strides cover slices and transposes for free."""
+    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
+        tensor = tensor.contiguous()
+    return tensor.flatten(0, -3) if tensor.dim() >= 3 else tensor[(None,) * (3 - tensor.dim())]
+
+
+def _new_stats(logits: Tensor, labels: Tensor, *_: Any) -> Tensor:
+    return logits.new_empty(labels.numel(), NUM_STATS, dtype=stat_dtype(logits.dtype))
+
+
+def _row_stats(logits: Tensor, labels: Tensor, *fields: Any) -> Tensor:
+    spec, labels = RowSpec(*fields), labels.contiguous().view(-1)
+    if spec.valid and len(labels):
+        return select(logits.device)[1].row_stats(_as_rows(logits), labels, spec)
+    stats = _new_stats(logits, labels).zero_()
+    stats[:, MAX].masked_fill_(labels >= 0, -torch.inf)
+    return stats
+
+
+def _write_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None:
+    if not (spec.valid and labels.numel()):
+        out.zero_()
+        return
+    rows = _as_rows(logits)
+    out_rows = rows if out is logits else _as_rows(out)
+    kernel = select(logits.device)[1]
+    kernel.row_grad(rows, labels.contiguous().view(-1), factors.contiguous(), out_rows, spec)
+    if out_rows.data_ptr() != out.data_ptr():
+        out.copy_(out_rows.view(out.shape))
+
+
+def _new_grad(logits: Tensor, *_: Any) -> Tensor:
+    keep_order = logits.dim() == 3 and logits.stride(-1) == 1  # a transposed [s, b, v] gets its own layout back
+    return torch.empty_like(logits) if keep_order else logits.new_empty(logits.shape)
+
+
+def _row_grad(logits: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> Tensor:
+    out = on_huge_pages(_new_grad(logits))
+    _write_grad(logits, labels, factors, out, RowSpec(*fields))
+    return out
+
+
+def _row_grad_(logits: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> None:
+    _write_grad(logits, labels, factors, logits, RowSpec(*fields))
+    torch.autograd.graph.increment_version(logits)  # whoever else saved the logits must raise
+
+
+def _register(name: str, schema: str, run: Any, fake: Any) -> Any:
+    torch.library.define(f"nemo_distloss::{name}", schema)
+    torch.library.impl(f"nemo_distloss::{name}", "default", run)
+    torch.library.register_fake(f"nemo_distloss::{name}", fake)
+    return getattr(torch.ops.nemo_distloss, name).default
+
+
+row_stats = _register("row_stats", f"(Tensor logits, Tensor labels, {_SPEC}) -> Tensor", _row_stats, _new_stats)
+row_grad = _register(
+    "row_grad", f"(Tensor logits, Tensor labels, Tensor factors, {_SPEC}) -> Tensor", _row_grad, _new_grad
+)
+row_grad_ = _register(
+    "row_grad_", f"(Tensor(a!) logits, Tensor labels, Tensor factors, {_SPEC}) -> ()", _row_grad_, lambda *_: None
+)

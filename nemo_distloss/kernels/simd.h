@@ -1,0 +1,165 @@
+// Vectors of floats in the compiler's own vector extension, so one source serves AVX2, AVX-512 and NEON.
+// Every function also takes a scalar, for the tail of a row and for fp64.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+#define INLINE inline __attribute__((always_inline))
+
+template <class To, class From>
+INLINE To bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+
+// The larger of the two; `x` if either is NaN.
+template <class F>
+INLINE F at_least(F x, F floor) {
+  return floor > x ? floor : x;
+}
+
+#if defined(__AVX512F__)  // one instruction, which GCC does not find when `floor` is a constant
+INLINE Floats at_least(Floats x, Floats floor) { return _mm512_max_ps(floor, x); }
+#elif defined(__AVX2__)
+INLINE Floats at_least(Floats x, Floats floor) { return _mm256_max_ps(floor, x); }
+#endif
+
+// 2^t for t <= 0: to 2e-7, or to 1e-4 if `kCoarse`. It is exactly 0 from -127 down, and NaN comes through.
+template <bool kCoarse = false>
+INLINE Floats exp2_of(Floats t) {
+  constexpr float kRound = 12582912.0f + 127;  // adding it leaves round(t) + 127 in the low bits
+  t = at_least(t, splat(-127));
+  const Floats rounded = t + kRound, power = bits<Floats>(bits<Words>(rounded) << 23);
+  const Floats f = t - (rounded - kRound), square = f * f;  // in pairs of terms, for a short dependency chain
+  if constexpr (kCoarse) return power * ((f * 5.50089318e-02f + 2.42210979e-01f) * square + (f * 6.93282929e-01f + 1.0f));
+  const Floats high = (f * 1.32647275e-3f + 9.67151299e-3f) * square + (f * 5.55073358e-2f + 2.40222424e-1f);
+  return power * (high * square + (f * 6.93147004e-1f + 1.0f));
+}
+
+template <bool kCoarse = false, class Real>
+INLINE Real exp2_of(Real t) {
+  return std::exp2(t);
+}
+
+INLINE Floats tanh_of(Floats x) {
+  const Words sign = bits<Words>(x) & 0x80000000u;
+  const Floats size = bits<Floats>(bits<Words>(x) ^ sign);
+  const Floats e = exp2_of(size * -2.88539008f);
+  const Floats far = bits<Floats>(bits<Words>((1.0f - e) / (1.0f + e)) | sign);
+  const Floats s = x * x;  // near 0 the quotient cancels, and the series does not
+  const Floats near = x + x * s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835))));
+  return size < 0.25f ? near : far;
+}
+INLINE float tanh_of(float x) { return std::tanh(x); }
+INLINE double tanh_of(double x) { return std::tanh(x); }
+
+template <class Real>
+INLINE Real canonical(Real x) {
+  return x == x ? x : Real(NAN);
+}
+
+INLINE float lane_sum(Floats x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+INLINE float lane_max(Floats x) {
+  float top = x[0];
+  for (int i = 1; i < kLanes; ++i) top = at_least(top, x[i]);
+  return top;
+}
+
+// The 16-bit formats convert from and to the upper half of a word, rounding to nearest.
+struct BFloat16 {
+  static INLINE Floats widen(Words w) { return bits<Floats>(w); }
+  static INLINE Words narrow(Floats x) {
+    // Only a NaN with a full payload could carry into the sign, and `canonical` lets none in.
+    return (bits<Words>(x) + 0x8000u) & 0xffff0000u;
+  }
+};
+
+struct Float16 {
+  static INLINE Floats widen(Words w) {
+    const Words size = (w & 0x7fff0000u) >> 3;
+    const Words normal = size + (112u << 23);
+    const Words tiny = bits<Words>(bits<Floats>(normal + (1u << 23)) - 0x1p-14f);
+    const Words wide = size >= (31u << 23) ? size | 0x7f800000u : size < (1u << 23) ? tiny : normal;
+    return bits<Floats>(wide | (w & 0x80000000u));
+  }
+  static INLINE Words narrow(Floats x) {
+    const Words size = bits<Words>(x) & 0x7fffffffu;
+    const Words normal = (size - (112u << 23) + 0xfffu + ((size >> 13) & 1u)) >> 13;
+    const Words tiny = bits<Words>(bits<Floats>(size) + 0.5f) - bits<uint32_t>(0.5f);
+    const Words huge = size > 0x7f800000u ? Words{} + 0x7e00u : Words{} + 0x7c00u;
+    const Words half = size >= (143u << 23) ? huge : size < (113u << 23) ? tiny : normal;
+    return half << 16 | (bits<Words>(x) & 0x80000000u);
+  }
+};
+
+// Reads and writes one element, or 2 * kLanes of them as two vectors in no particular order.
+template <class Format>
+struct Memory {
+  using Element = uint16_t;
+  using Real = float;
+  static constexpr bool kVectorised = true;
+  static INLINE float get(const Element* p) { return Format::widen(Words{} + (uint32_t{*p} << 16))[0]; }
+  static INLINE void put(Element* p, float x) { *p = Format::narrow(splat(x))[0] >> 16; }
+  static INLINE void load(const Element* p, Floats& even, Floats& odd) {
+    Words w;
+    std::memcpy(&w, p, sizeof w);
+    even = Format::widen(w << 16);
+    odd = Format::widen(w & 0xffff0000u);
+  }
+  static INLINE void store(Element* p, Floats even, Floats odd) {
+    const Words w = Format::narrow(even) >> 16 | Format::narrow(odd);
+    std::memcpy(p, &w, sizeof w);
+  }
+};
+
+template <>
+struct Memory<float> {
+  using Element = float;
+  using Real = float;
+  static constexpr bool kVectorised = true;
+  static INLINE float get(const float* p) { return *p; }
+  static INLINE void put(float* p, float x) { *p = x; }
+  static INLINE void load(const float* p, Floats& low, Floats& high) {
+    std::memcpy(&low, p, sizeof low);
+    std::memcpy(&high, p + kLanes, sizeof high);
+  }
+  static INLINE void store(float* p, Floats low, Floats high) {
+    std::memcpy(p, &low, sizeof low);
+    std::memcpy(p + kLanes, &high, sizeof high);
+  }
+};
+
+template <>
+struct Memory<double> {
+  using Element = double;
+  using Real = double;
+  static constexpr bool kVectorised = false;  // fp64 is for checking, so it gets libm's accuracy
+  static INLINE double get(const double* p) { return *p; }
+  static INLINE void put(double* p, double x) { *p = x; }
+};

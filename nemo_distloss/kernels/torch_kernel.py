@@ -1,0 +1,79 @@
+"""The kernel in plain torch, for any device. It walks a few rows at a time to bound its fp32 copies."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nemo_distloss.kernels.interface import (
+    ARGMAX,
+    MAX,
+    NUM_STATS,
+    SUM,
+    SUM_ED,
+    SUM_EXP,
+    TARGET,
+    RowSpec,
+    stat_dtype,
+)
+
+
+def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
+    outer, inner, width = logits.shape
+    elements = 2**18 if logits.device.type == "cpu" else 2**25  # stay in cache; or amortise the launches
+    rows = max(1, elements // width)
+    step = max(1, rows // inner)
+    for a in range(0, outer, step):
+        for b in range(0, inner, rows):
+            yield slice(a, a + step), slice(b, b + rows)
+
+
+def _capped(logits: Tensor, spec: RowSpec) -> Tensor:
+    x = logits[..., : spec.valid].to(stat_dtype(logits.dtype))
+    return (x / spec.softcap).tanh_().mul_(spec.softcap) if spec.softcap else x
+
+
+def _shifted(u: Tensor, maximum: Tensor, spec: RowSpec) -> Tensor:
+    d = u - torch.where(maximum == -torch.inf, 0, maximum)
+    return d if spec.scale == 1 else d.mul_(spec.scale)
+
+
+def _label_columns(labels: Tensor, spec: RowSpec) -> tuple[Tensor, Tensor]:
+    column = labels[..., None] - spec.start
+    return column.clamp(0, spec.valid - 1), (column >= 0) & (column < spec.valid)
+
+
+def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
+    labels = labels.view(logits.shape[:2])
+    stats = logits.new_zeros(*labels.shape, NUM_STATS, dtype=stat_dtype(logits.dtype))
+    column, here = _label_columns(labels, spec)
+    for block in _blocks(logits):
+        u, out = _capped(logits[block], spec), stats[block]
+        out[..., MAX] = u.amax(-1)
+        d = _shifted(u, out[..., MAX, None], spec)
+        e = d.exp()
+        out[..., SUM_EXP] = e.sum(-1)
+        out[..., TARGET] = torch.where(here[block], u.gather(-1, column[block]), 0)[..., 0]
+        if spec.with_sum:
+            out[..., SUM] = u.sum(-1)
+        if spec.with_entropy:
+            out[..., SUM_ED] = d.masked_fill_(e == 0, 0).mul_(e).sum(-1)
+        if spec.with_argmax:
+            out[..., ARGMAX] = logits[block][..., : spec.valid].argmax(-1) + spec.start
+    return stats.masked_fill_(labels[..., None] < 0, 0).view(-1, NUM_STATS)
+
+
+def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None:
+    labels, factors = labels.view(logits.shape[:2]), factors.view(*logits.shape[:2], -1)
+    column, here = _label_columns(labels, spec)
+    for block in _blocks(logits):
+        maximum, a, b, c, t = factors[block].split(1, dim=-1)
+        u = _capped(logits[block], spec)
+        d = _shifted(u, maximum, spec)
+        grad = d.exp()
+        grad.mul_(d.masked_fill_(grad == 0, 0).mul_(b).add_(a) if spec.with_entropy else a).add_(c)
+        grad.scatter_add_(-1, column[block], torch.where(here[block], t, 0))
+        if spec.softcap:
+            grad.mul_(1 - (u / spec.softcap).square_())
+        out[block][..., : spec.valid] = grad.masked_fill_(labels[block][..., None] < 0, 0)
+    out[..., spec.valid :] = 0

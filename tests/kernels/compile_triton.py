@@ -1,0 +1,58 @@
+"""Compiles the Triton kernels for GPUs that are not there. It runs as a program, without the interpreter.
+
+A stand-in driver names the target, so the launch code and Triton's own specialisation are the real ones.
+"""
+
+import json
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from nemo_distloss.kernels import triton_kernel
+from nemo_distloss.kernels.interface import RowSpec, stat_dtype
+
+
+class CompileOnly:
+    def __init__(self, kernel):
+        self.kernel, self.compiled = kernel, []
+
+    def __getitem__(self, grid):
+        return lambda *args, **kwargs: self.compiled.append(self.kernel.warmup(*args, grid=grid, **kwargs))
+
+
+def launch(shape, dtype, spec):
+    logits, rows = torch.empty(shape, dtype=dtype), shape[0] * shape[1]
+    labels, factors = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, 5, dtype=stat_dtype(dtype))
+    triton_kernel.row_stats(logits, labels, spec)
+    triton_kernel.row_grad(logits, labels, factors, logits, spec)
+
+
+def main():
+    found, originals = {}, (triton_kernel.stats_kernel, triton_kernel.grad_kernel)
+    for number, capability in enumerate((80, 90, 100)):
+        driver = SimpleNamespace(
+            get_current_target=lambda c=capability: GPUTarget("cuda", c, 32),
+            get_current_device=lambda n=number: n,
+            get_current_stream=lambda _: 0,
+        )
+        triton.runtime.driver.set_active(driver)
+        kernels = triton_kernel.stats_kernel, triton_kernel.grad_kernel = [CompileOnly(kernel) for kernel in originals]
+        for rows in [(1, 1), (1, 16), (3, 7), (2, 1024)]:
+            launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
+        found[f"sm_{capability}"] = [
+            {
+                "variants": len({compiled.hash for compiled in kernel.compiled}),
+                "wide_loads": "ld.global.v4" in kernel.compiled[0].asm["ptx"],
+            }
+            for kernel in kernels
+        ]
+        for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
+            launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))
+        assert all(compiled.asm["cubin"] for kernel in kernels for compiled in kernel.compiled)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

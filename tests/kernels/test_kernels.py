@@ -1,0 +1,163 @@
+"""The same tests on every backend. Without a GPU, Triton runs through its interpreter."""
+
+import importlib.util
+import math
+
+import pytest
+import torch
+
+import nemo_distloss as dl
+from nemo_distloss.kernels import ops
+from nemo_distloss.kernels.interface import ARGMAX, RowSpec
+from tests import dense
+from tests.dense import assert_near, leaf
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+@pytest.fixture(params=["cpu", "torch", "triton"], autouse=True)
+def backend(request, monkeypatch):
+    if request.param == "triton" and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    monkeypatch.setenv("DISTLOSS_BACKEND", request.param)
+    with torch.device("cuda" if request.param != "cpu" and torch.cuda.is_available() else "cpu"):
+        yield request.param
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("width", "size"), [(1, 1), (37, 37), (256, 250), (9001, 8999)])
+@pytest.mark.parametrize("softcap", [None, 7.0])
+def test_every_option_matches_the_formula(dtype, width, size, softcap):
+    logits, labels = leaf(torch.randn(4, width) * 4, dtype), torch.tensor([0, size - 1, -100, size // 2])
+    upstream, weights = torch.randn(3, 4), torch.rand(4)
+    loss = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": softcap, "token_weights": weights, "reduction": "none"}
+    transform, vocab, whole = {"temperature": 0.7, "softcap": softcap}, dl.Vocab(size), leaf(logits, torch.float64)
+    tokens = dl.token_log_probs(logits, labels, vocab=vocab, entropy=True, **transform)
+    ours = dl.cross_entropy(logits, labels, vocab=vocab, **loss), tokens.log_probs, tokens.entropy
+    real = whole[:, :size]
+    plain = dense.cross_entropy(real, labels, **loss), *dense.log_probs_and_entropy(real, labels, **transform)
+    for actual, expected, grad in zip(ours, plain, upstream, strict=True):
+        assert actual.dtype == torch.promote_types(dtype, torch.float32)
+        assert_near(actual + 1, expected + 1, TOLERANCE[actual.dtype])
+        (ours_grad,) = torch.autograd.grad((actual * grad).sum(), logits, retain_graph=True)
+        (plain_grad,) = torch.autograd.grad((expected * grad).sum(), whole, retain_graph=True)
+        assert ours_grad.dtype == dtype
+        assert not ours_grad[:, size:].any()
+        if size > 1:
+            assert_near(ours_grad, plain_grad, TOLERANCE[dtype])
+
+
+VIEWS = {
+    "transposed": lambda x: x[0].transpose(0, 1),
+    "sliced": lambda x: x[0, :, :-1],
+    "odd row stride": lambda x: x[0, 0, :, 1:38],
+    "strided columns": lambda x: x[0, 0, :, ::2],
+    "four dimensions": lambda x: x.permute(2, 0, 1, 3),
+    "one row": lambda x: x[0, 0, 0],
+}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_any_strides(view, overwrite):
+    source = leaf(torch.randn(2, 2, 3, 80))
+    whole, logits = leaf(source, torch.float64), view(source * 1)
+    labels = torch.randint(37, logits.shape[:-1])
+    dl.cross_entropy(logits, labels, overwrite_logits=overwrite).backward()
+    dense.cross_entropy(view(whole), labels).backward()
+    assert_near(source.grad, whole.grad)
+    assert torch.equal(logits, view(source)) != overwrite
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_masks_select(dtype, poison):
+    logits = torch.randn(3, 100, dtype=dtype)
+    logits[:, 90:] = logits[1] = logits[2, 5] = poison
+    logits.requires_grad_()
+    losses = dl.cross_entropy(logits, torch.tensor([3, -100, 3]), vocab=dl.Vocab(90), reduction="none")
+    losses.backward(torch.tensor([1, math.nan, 1], dtype=losses.dtype))
+    assert losses[0].isfinite()
+    assert logits.grad[0].isfinite().all()
+    assert losses[1] == 0
+    assert not logits.grad[1].any()
+    assert not losses[2].isfinite()
+    assert logits.grad[2].isnan().any()
+
+
+@pytest.mark.parametrize("softcap", [None, 5.0])
+def test_minus_infinity_has_probability_zero(softcap):
+    values = torch.randn(2, 9000)
+    values[0, :8500] = values[1, 10::3] = -math.inf
+    logits, whole, labels = leaf(values), leaf(values, torch.float64), torch.tensor([8600, 2])
+    tokens = dl.token_log_probs(logits, labels, entropy=True, softcap=softcap)
+    log_probs, entropy = dense.log_probs_and_entropy(whole, labels, softcap=softcap)
+    assert_near(tokens.entropy, entropy)
+    (tokens.log_probs + tokens.entropy).sum().backward()
+    (log_probs + entropy).sum().backward()
+    assert_near(logits.grad, whole.grad)
+    assert dl.cross_entropy(logits, labels, label_smoothing=0.1, softcap=softcap).isinf() == (softcap is None)
+
+
+def test_large_logits_keep_their_digits():
+    logits, labels = leaf(torch.randn(2, 300) + 1e4), torch.tensor([1, 2])
+    whole = leaf(logits, torch.float64)
+    ours = dl.token_log_probs(logits, labels, temperature=0.3).log_probs
+    plain, _ = dense.log_probs_and_entropy(whole, labels, temperature=0.3)
+    assert_near(ours, plain, 1e-6)
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y, x in ((ours, logits), (plain, whole))), 1e-6)
+
+
+def test_argmax_is_the_first_of_the_largest_real_columns():
+    logits = torch.zeros(3, 9000)
+    logits[0, [4500, 4501, 8800]] = logits[1, 8989] = 1
+    logits[:, 8990:] = 2
+    stats = ops.row_stats(logits, torch.zeros(3, dtype=torch.int64), *RowSpec(100, 8990, with_argmax=True))
+    assert stats[:, ARGMAX].tolist() == [4600, 9089, 100]
+
+
+def test_many_rows_walk_whole_and_repeat_exactly(monkeypatch, backend):
+    if backend == "triton":
+        monkeypatch.setattr("nemo_distloss.kernels.triton_kernel._PROGRAMS", 1)  # so that five rows are many
+    logits, labels = leaf(torch.randn(5, 20000) + torch.linspace(0, 9, 20000)), torch.randint(20000, (5,))
+    whole, runs = leaf(logits, torch.float64), []
+    for _ in range(2):
+        tokens = dl.token_log_probs(logits, labels, entropy=True)
+        runs.append((tokens.entropy, *torch.autograd.grad((tokens.log_probs + tokens.entropy).sum(), logits)))
+    log_probs, entropy = dense.log_probs_and_entropy(whole, labels)
+    assert_near(runs[0][0], entropy)
+    assert_near(runs[0][1], *torch.autograd.grad((log_probs + entropy).sum(), whole))
+    assert all(map(torch.equal, *runs))
+
+
+def test_offsets_past_two_to_the_31():
+    """Only the two rows are ever touched, so on a CPU the 4 GiB between them cost nothing."""
+    logits = torch.empty(2**31 + 128, dtype=torch.bfloat16).as_strided((3, 64), (2**30 + 8, 1))
+    logits.copy_(torch.randn(3, 64))
+    whole, labels = leaf(logits, torch.float64), torch.tensor([1, 2, 3])
+    torch.autograd.grad(dl.cross_entropy(logits.requires_grad_(), labels, overwrite_logits=True), logits)
+    dense.cross_entropy(whole, labels).backward()
+    assert_near(logits, whole.grad, TOLERANCE[torch.bfloat16])
+
+
+def test_overwritten_logits_cannot_be_used_again():
+    logits, labels = leaf(torch.randn(3, 9)) * 1, torch.tensor([1, 2, 3])
+    earlier = logits.square().sum()  # saves the logits, and runs after our backward
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (earlier + dl.cross_entropy(logits, labels, overwrite_logits=True)).backward()
+
+
+def test_the_fused_head_runs_between_products():
+    hidden, weight, labels = leaf(torch.randn(7, 8)), leaf(torch.randn(133, 8)), torch.randint(130, (7,))
+    whole = leaf(hidden, torch.float64), leaf(weight, torch.float64)
+    dl.linear_cross_entropy(hidden, weight, labels, vocab=dl.Vocab(130), chunk_size=3, z_loss=0.1).backward()
+    dense.cross_entropy(whole[0] @ whole[1][:130].T, labels, z_loss=0.1).backward()
+    assert_near(hidden.grad, whole[0].grad)
+    assert_near(weight.grad, whole[1].grad)
+
+
+def test_opcheck():
+    logits, labels, spec = torch.randn(2, 3, 11), torch.tensor([0, 5, -1, 9, 2, 2]), RowSpec(0, 10, 0.5, 3.0, True)
+    torch.library.opcheck(ops.row_stats, (logits, labels, *spec))
+    for op in (ops.row_grad, ops.row_grad_):
+        torch.library.opcheck(op, (logits.transpose(0, 1), labels, torch.randn(6, 5), *spec))
