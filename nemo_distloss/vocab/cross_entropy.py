@@ -1,0 +1,174 @@
+"""Cross-entropy over a vocabulary that may be split across ranks."""
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._checks import check_integer, check_shape
+from nemo_distloss.distributed.collectives import scale_grad, sum_over
+from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
+from nemo_distloss.distributed.sequence import (
+    checked_boundaries,
+    cp_grad_factor,
+    local_positions,
+    zigzag_multiple,
+)
+from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.head import LogitsHead, nonzero
+from nemo_distloss.vocab.linear_head import LinearHead
+
+
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    vocab: Vocab | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    token_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    overwrite_logits: bool = False,
+) -> Tensor:
+    """The cross-entropy of this rank's columns of the logits: one all-gather forward, no collective backward.
+
+    Args:
+        logits: ``[..., columns on this rank]``.
+        labels: ``[...]`` ids in the whole vocabulary, the same on every rank of the group.
+        vocab: How the vocabulary is split and padded. ``None`` means ``Vocab()``.
+        ignore_index: The label of tokens that do not count. It may be a real id.
+        reduction: ``"none"``, ``"sum"`` or ``"mean"``. Where nothing counts, the mean is 0.
+        token_weights: ``[...]``. They multiply each token's loss, and the mean divides by their sum.
+            A token of weight 0 is ignored.
+        label_smoothing: As in torch, over the real vocabulary.
+        z_loss: Adds ``z_loss * logsumexp ** 2`` to each token's loss, before its weight.
+        softcap: Replaces the logits by ``softcap * tanh(logits / softcap)``.
+        overwrite_logits: Write the gradient over the logits in backward, for no extra memory. Whatever
+            needs the logits later in backward, a second backward too, then raises.
+
+    Returns:
+        The loss, the same on every rank: fp64 for fp64 logits, otherwise fp32.
+    """
+    return LogitsHead(logits, vocab, overwrite_logits).cross_entropy(
+        labels,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        token_weights=token_weights,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    sequence_parallel: bool = False,
+    vocab: Vocab | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    token_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    chunk_size: int | None = None,
+    skip_ignored: bool = True,
+) -> Tensor:
+    """``cross_entropy(F.linear(hidden, weight, bias), ...)`` without ever holding all the logits.
+
+    Under TP it costs one all-gather a chunk, and one reduction of the gradient of ``hidden``.
+
+    Args:
+        hidden: ``[..., H]``, the same on every rank unless ``sequence_parallel``.
+        weight: ``[columns on this rank, H]``.
+        labels: ``[...]``, always whole.
+        bias: ``[columns on this rank]``.
+        sequence_parallel: Dimension 0 of ``hidden`` is split evenly over the vocabulary's group.
+        chunk_size: Rows of logits held at once, the same on every rank. The default fits about
+            100 MiB on a CPU and 768 MiB on a GPU.
+        skip_ignored: Multiply only the rows that count. Finding them makes the host wait for a GPU once;
+            ``False`` multiplies every row and never waits.
+
+    The other arguments are those of :func:`cross_entropy`.
+    """
+    dim = 0 if sequence_parallel else None
+    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    return head.cross_entropy(
+        labels,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        token_weights=token_weights,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+
+
+def dist_cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    vocab: Vocab | None = None,
+    cp_group: Group = "auto",
+    cp_grad: str = "sum",
+    layout: str = "zigzag",
+    cu_seqlens: Tensor | None = None,
+    ignore_index: int = -100,
+    token_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    overwrite_logits: bool = False,
+) -> Tensor:
+    """The mean next-token loss of sequences that are split over ``cp_group``.
+
+    It costs one all-gather over TP and one all-reduce over CP, both forward.
+
+    Args:
+        logits: ``[batch, positions on this rank, columns on this rank]``.
+        labels: ``[batch, sequence]``, whole and unshifted: position ``i`` predicts ``labels[:, i + 1]``.
+        cp_group: The ranks that share each sequence.
+        cp_grad: What the trainer does with parameter gradients over CP. ``"sum"`` leaves ours as they
+            are; ``"mean"`` multiplies them by the group's size.
+        layout: ``"zigzag"``, Megatron's, which splits each packed sequence on its own, or
+            ``"contiguous"``, which splits the whole row.
+        cu_seqlens: The padded boundaries of packed sequences before any split; the batch is then 1.
+            Nothing is predicted across a boundary.
+        token_weights: Aligned with ``labels``, and shifted with them.
+
+    The other arguments are those of :func:`cross_entropy`.
+    """
+    head = LogitsHead(logits, vocab, overwrite_logits)
+    if logits.dim() != 3:
+        raise ValueError(f"logits must be (batch, positions, vocabulary), got {tuple(logits.shape)}")
+    group = resolve(cp_group, "cp")
+    ranks, factor = size_of(group), cp_grad_factor(cp_grad, group)
+    batch, length = logits.shape[0], logits.shape[1] * ranks
+    check_integer("labels", labels)
+    check_shape("labels", labels, (batch, length), logits.device)
+
+    has_next = torch.arange(length, device=logits.device) < length - 1
+    if cu_seqlens is not None:
+        multiple = zigzag_multiple(ranks) if layout == "zigzag" else 1
+        cu_seqlens = checked_boundaries(cu_seqlens, batch, length, multiple).to(logits.device)
+        has_next = has_next.index_fill(0, (cu_seqlens[1:] - 1) % length, False)
+    targets = labels.long().roll(-1, 1)
+    weights = (has_next & (targets != ignore_index)).to(head.dtype)
+    if token_weights is not None:
+        check_shape("token_weights", token_weights, (batch, length), logits.device)
+        weights = torch.where(weights != 0, token_weights.roll(-1, 1).to(head.dtype), 0)
+
+    positions = local_positions(length, rank_in(group), ranks, logits.device, layout, cu_seqlens)
+    local_sum = head.cross_entropy(
+        targets[:, positions],
+        ignore_index=ignore_index,
+        reduction="sum",
+        token_weights=weights[:, positions],
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+    )
+    return scale_grad(sum_over(local_sum / nonzero(weights.sum()), group), factor)

@@ -1,0 +1,156 @@
+"""Log-probabilities of tokens and of sequences, over a vocabulary that may be split across ranks."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_distloss.distributed.collectives import scale_grad
+from nemo_distloss.distributed.groups import Group, resolve
+from nemo_distloss.distributed.sequence import cp_grad_factor, local_offsets, sum_sequences
+from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.head import Head, LogitsHead, TokenLogProbs
+from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.softmax import log_softmax
+
+
+class SequenceLogProbs(NamedTuple):
+    sums: Tensor  # [sequences]
+    lengths: Tensor  # [sequences] int64: how many labels count
+    per_token: Tensor | None  # this rank's [batch, positions], 0 where ignored
+
+
+def token_log_probs(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    vocab: Vocab | None = None,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+    overwrite_logits: bool = False,
+) -> TokenLogProbs:
+    """Each label's log-probability and, on request, each row's entropy. Both are differentiable.
+
+    The logits are soft-capped first, then divided by ``temperature``. The other arguments and the
+    collectives are those of :func:`cross_entropy`.
+    """
+    return LogitsHead(logits, vocab, overwrite_logits).token_log_probs(
+        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
+    )
+
+
+def linear_token_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    sequence_parallel: bool = False,
+    vocab: Vocab | None = None,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    entropy: bool = False,
+    chunk_size: int | None = None,
+    skip_ignored: bool = True,
+) -> TokenLogProbs:
+    """:func:`token_log_probs` through the fused head, which :func:`linear_cross_entropy` describes."""
+    dim = 0 if sequence_parallel else None
+    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    return head.token_log_probs(
+        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
+    )
+
+
+def vocab_parallel_log_softmax(logits: Tensor, *, vocab: Vocab | None = None) -> Tensor:
+    """This rank's columns of the log-softmax, in at least fp32, with ``-inf`` in the padding.
+
+    One all-gather forward and one all-reduce backward.
+    """
+    return log_softmax(logits, LogitsHead(logits, vocab).shard)
+
+
+def _sequence_log_probs(
+    head: Head,
+    labels: Tensor,
+    per_token: bool,
+    cu_seqlens: Tensor | None,
+    cp_group: Group,
+    cp_grad: str,
+    **options: Any,
+) -> SequenceLogProbs:
+    if len(head.shape) != 2:
+        raise ValueError(f"the leading dimensions must be (batch, positions), got {head.shape}")
+    group = resolve(cp_group, "cp")
+    factor, (batch, positions) = cp_grad_factor(cp_grad, group), head.shape
+    offsets = local_offsets(cu_seqlens, batch, positions, group)
+    tokens = head.token_log_probs(labels, **options)
+    log_probs = scale_grad(tokens.log_probs, factor)
+    both = torch.stack([log_probs, tokens.mask], dim=-1).double()  # fp64 counts exactly, in the same all-reduce
+    sums, lengths = sum_sequences(both, offsets, group).unbind(-1)
+    return SequenceLogProbs(sums.to(head.dtype, copy=True), lengths.long(), log_probs if per_token else None)
+
+
+def compute_log_probs(
+    logits: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    per_token: bool = False,
+    *,
+    vocab: Vocab | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    cp_group: Group = "auto",
+    cp_grad: str = "sum",
+    overwrite_logits: bool = False,
+) -> SequenceLogProbs:
+    """Each sequence's summed log-probability and number of labels, whole and the same on every rank.
+
+    It costs one all-gather over TP and one all-reduce over CP, both forward.
+
+    Args:
+        logits: ``[batch, positions on this rank, columns on this rank]``.
+        labels: ``[batch, positions on this rank]``. They are not shifted.
+        per_token: Also return this rank's log-probability at each position.
+        cu_seqlens: The padded boundaries of packed sequences before any split; the batch is then 1, and
+            there is one result for each packed sequence. Under CP each has its own zigzag.
+        cp_group: The ranks that share each sequence.
+        cp_grad: What the trainer does with parameter gradients over CP. ``"sum"`` leaves ours as they
+            are; ``"mean"`` multiplies them by the group's size.
+
+    The other arguments are those of :func:`token_log_probs`.
+    """
+    head = LogitsHead(logits, vocab, overwrite_logits)
+    options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
+    return _sequence_log_probs(head, labels, per_token, cu_seqlens, cp_group, cp_grad, **options)
+
+
+def linear_compute_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    ignore_index: int = -100,
+    per_token: bool = False,
+    *,
+    vocab: Vocab | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    cp_group: Group = "auto",
+    cp_grad: str = "sum",
+    bias: Tensor | None = None,
+    sequence_parallel: bool = False,
+    chunk_size: int | None = None,
+    skip_ignored: bool = True,
+) -> SequenceLogProbs:
+    """:func:`compute_log_probs` through the fused head, which :func:`linear_cross_entropy` describes.
+
+    ``hidden`` is ``[batch, positions, H]``, so here ``sequence_parallel`` splits dimension 1.
+    """
+    dim = 1 if sequence_parallel else None
+    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
+    return _sequence_log_probs(head, labels, per_token, cu_seqlens, cp_group, cp_grad, **options)
