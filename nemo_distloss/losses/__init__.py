@@ -1,0 +1,27 @@
+"""Losses as formulas on tensors. They need torch alone."""
+
+from nemo_distloss.losses.bert import BertLoss, sentence_order_prediction_loss
+from nemo_distloss.losses.dpo import PreferenceLoss
+from nemo_distloss.losses.histogram import ScoreHistogram
+from nemo_distloss.losses.loss import Loss, average_losses_across_data_parallel_group
+from nemo_distloss.losses.masked_token import MaskedTokenLoss, masked_token_with_zero
+from nemo_distloss.losses.preference import preference_losses
+from nemo_distloss.losses.ranking import hard_negative_losses, in_batch_losses
+from nemo_distloss.losses.retrieval import RankingLoss
+from nemo_distloss.losses.sequences import sequence_sums
+
+__all__ = [
+    "BertLoss",
+    "Loss",
+    "MaskedTokenLoss",
+    "PreferenceLoss",
+    "RankingLoss",
+    "ScoreHistogram",
+    "average_losses_across_data_parallel_group",
+    "hard_negative_losses",
+    "in_batch_losses",
+    "masked_token_with_zero",
+    "preference_losses",
+    "sentence_order_prediction_loss",
+    "sequence_sums",
+]

@@ -1,0 +1,75 @@
+"""What every adapter takes: a loss written as sums and counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from nemo_distloss.distributed.collectives import all_reduce
+from nemo_distloss.distributed.groups import resolve, size_of
+
+Batch: TypeAlias = Mapping[str, Any]
+
+
+class Loss(ABC):
+    """A formula that knows nothing of micro-batches, ranks or Megatron's scaling.
+
+    Both methods see one micro-batch, and under context parallelism this rank's slice of it. The adapter
+    adds each term's sums and counts over the step's micro-batches and its DP and CP ranks, and trains on::
+
+        sum(weight(term) * sum / count for each term)
+    """
+
+    #: The keys of the batch that the loss reads. The adapter keeps them for it.
+    batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask")
+
+    _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # for a checkpoint to make it again
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        loss = super().__new__(cls)
+        object.__setattr__(loss, "_made_with", (args, kwargs))  # a subclass may be frozen
+        return loss
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> Mapping[str, Tensor | float]:
+        """How many items each term has in this batch. It runs before the model does."""
+
+    @abstractmethod
+    def terms(self, batch: Batch, output: Any) -> Mapping[str, Tensor]:
+        """Each term's sum over those items.
+
+        From a language model, ``output`` has the methods ``cross_entropy(labels, ...)`` and
+        ``token_log_probs(labels, ...)``, which run through the fused head where there is one.
+        """
+
+    def weight(self, term: str) -> float:
+        """What a term's mean is multiplied by. A term of weight 0 is only reported."""
+        return 1.0
+
+    def report(self, means: Mapping[str, float]) -> Mapping[str, float]:
+        """What to log, given every term's mean."""
+        return means
+
+
+def required(batch: Batch, key: str) -> Tensor:
+    if batch.get(key) is None:
+        present = sorted(name for name, value in batch.items() if value is not None)
+        raise ValueError(f"the loss needs {key!r} in the batch, which has only {present}")
+    return batch[key]
+
+
+def real_samples(batch: Batch, count: int, device: torch.device) -> Tensor:
+    """False for the filler that completes the last validation batch."""
+    mask = batch.get("sample_mask")
+    return torch.ones(count, dtype=torch.bool, device=device) if mask is None else mask.to(device, torch.bool)
+
+
+def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:
+    """The mean over DP ranks of each scalar in ``losses``, without a gradient.
+
+    For logging only: where ranks hold different numbers of items, this is a mean of means.
+    """
+    group = resolve("auto", "dp")
+    return all_reduce(torch.stack([loss.detach().reshape(()) for loss in losses]), group) / size_of(group)

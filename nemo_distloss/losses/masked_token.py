@@ -1,0 +1,89 @@
+"""Cross-entropy over the tokens that ``loss_mask`` selects."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._checks import check_choice, check_shape
+from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.losses.loss import Batch, Loss, required
+from nemo_distloss.losses.sequences import per_token, sequence_sums
+from nemo_distloss.vocab.formula import CrossEntropy
+from nemo_distloss.vocab.head import Head, nonzero
+
+
+def token_weights(batch: Batch) -> Tensor:
+    """``loss_mask``, which may hold any weights, with 0 where the label is -100."""
+    weights, labels = required(batch, "loss_mask").double(), batch.get("labels")
+    return weights if labels is None else torch.where(labels == -100, 0, weights)
+
+
+def weighted(losses: Tensor, weights: Tensor) -> Tensor:
+    """``losses * weights`` in at least fp32. A NaN of weight 0 reaches neither it nor the gradient."""
+    check_shape("the per-token losses", losses, tuple(weights.shape), weights.device)
+    dtype = stat_dtype(losses.dtype)
+    return torch.where(weights != 0, losses.to(dtype), 0) * weights.to(dtype)
+
+
+def masked_token_with_zero(tensor: Tensor, mask: Tensor) -> Tensor:
+    """The mean of per-token losses over ``mask``; 0, with a zero gradient, if it selects nothing."""
+    losses = weighted(tensor.reshape(-1), mask.reshape(-1))
+    return losses.sum() / nonzero(mask.sum(dtype=losses.dtype))
+
+
+@dataclass
+class MaskedTokenLoss(Loss):
+    """The language-model loss. It also reports token accuracy, and the perplexity of the plain loss.
+
+    Args:
+        label_smoothing: As in ``cross_entropy``.
+        z_loss: As in ``cross_entropy``.
+        average: ``"token"``, or ``"sequence"`` for the mean over sequences of each one's own mean.
+    """
+
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    average: str = "token"
+
+    batch_keys = ("labels", "loss_mask", "cu_seqlens")
+
+    def __post_init__(self) -> None:
+        check_choice("average", self.average, ("token", "sequence"))
+        CrossEntropy(self.label_smoothing, self.z_loss)
+
+    def _weights(self, tokens: Tensor, batch: Batch) -> Tensor:
+        if self.average == "token":
+            return tokens
+        return tokens / per_token(nonzero(sequence_sums(tokens, batch)), tokens, batch)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        tokens = token_weights(batch)
+        # Each sequence's weights add up to 1, so their sum counts sequences, once, however CP splits them.
+        return {"lm_loss": self._weights(tokens, batch).sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
+
+    def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
+        tokens = token_weights(batch)
+        weights = self._weights(tokens, batch)
+        if not isinstance(output, Head):  # the model ran its own cross-entropy
+            if self.label_smoothing or self.z_loss:
+                raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")
+            return {"lm_loss": weighted(output, weights).sum(), "nll": weighted(output.detach(), tokens).sum()}
+        labels, formula = required(batch, "labels"), CrossEntropy(self.label_smoothing, self.z_loss)
+        score = output.score(labels, *output.weigh(labels, -100, weights), formula, argmax=True)
+        return {
+            "lm_loss": score.loss,
+            "nll": -(score.log_prob * tokens.flatten()).sum(),
+            "accuracy": ((score.argmax == labels.flatten()) * tokens.flatten()).sum(),
+        }
+
+    def weight(self, term: str) -> float:
+        return float(term == "lm_loss")
+
+    def report(self, means: Mapping[str, float]) -> dict[str, float]:
+        reported = dict(means)
+        nll = reported.pop("nll")
+        return reported | {"perplexity": math.inf if nll > 700 else math.exp(nll)}

@@ -1,0 +1,162 @@
+"""Contrastive losses on embeddings. Shapes: B local examples, N hard negatives each, D width."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_distloss._autocast import no_autocast
+from nemo_distloss._checks import check_float, check_integer, check_positive, check_range, check_shape
+from nemo_distloss.distributed.collectives import all_gather, gather, pad_to
+from nemo_distloss.distributed.groups import Group, rank_in, resolve
+from nemo_distloss.losses.pool import Pool, PoolScores, score_pool
+
+
+class Examples(NamedTuple):
+    queries: Tensor  # [B, D]
+    positives: Tensor  # [B, D]
+    negatives: Tensor  # [B, N, D]
+    negative_mask: Tensor | None  # [B, N]
+    positive_ids: Tensor | None  # [B]
+
+
+def checked_examples(
+    queries: Tensor, positives: Tensor, negatives: Tensor | None, mask: Tensor | None, ids: Tensor | None = None
+) -> Examples:
+    check_float("queries", queries)
+    if queries.dim() != 2:
+        raise ValueError(f"queries must have shape (examples, width), got {tuple(queries.shape)}")
+    (count, width), device = queries.shape, queries.device
+    negatives = queries.new_empty(count, 0, width) if negatives is None else negatives
+    check_float("positives", positives)
+    check_float("negatives", negatives)
+    check_shape("positives", positives, (count, width), device)
+    check_shape("negatives", negatives, (count, negatives.shape[1] if negatives.dim() == 3 else 1, width), device)
+    if mask is not None:
+        check_shape("negative_mask", mask, tuple(negatives.shape[:2]), device)
+    if ids is not None:
+        check_integer("positive_ids", ids)
+        check_shape("positive_ids", ids, (count,), device)
+    return Examples(queries, positives, negatives, mask, ids)
+
+
+def _dots(queries: Tensor, candidates: Tensor) -> Tensor:
+    return torch.bmm(candidates, queries[:, :, None])[..., 0]
+
+
+def _gathered(positives: Tensor, ids: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor | None, int]:
+    """Every rank's positives and ids, and where ours start. The ranks may hold different numbers."""
+    if group is None:
+        return positives, ids, 0
+    ours = torch.tensor([[len(positives), ids is not None]], device=positives.device)
+    counts, has_ids = all_gather(ours, group).T.tolist()
+    if any(has_ids) and ids is None:
+        raise ValueError("positive_ids must be given on every rank of gather_group, or on none")
+    longest = max(counts)
+
+    def unpadded(whole: Tensor) -> Tensor:
+        if min(counts) == longest:
+            return whole
+        return torch.cat([part[:count] for part, count in zip(whole.split(longest), counts, strict=True)])
+
+    all_ids = None if ids is None else unpadded(all_gather(pad_to(ids.long(), longest), group))
+    return unpadded(gather(pad_to(positives, longest), group)), all_ids, sum(counts[: rank_in(group)])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """A softmax over each query's positives (its own, or the pool's) and its own hard negatives."""
+
+    scale: float
+    label_smoothing: float
+    in_batch: bool
+    clamp: bool = False
+    group: ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("scale", self.scale)
+        check_range("label_smoothing", self.label_smoothing, 0, 1)
+
+    def _scaled(self, dots: Tensor) -> Tensor:
+        return self.scale * (dots.clamp(-1, 1) if self.clamp else dots)
+
+    def _positives(self, queries: Tensor, positives: Tensor, ids: Tensor | None) -> PoolScores:
+        if not self.in_batch:
+            own = self._scaled(_dots(queries, positives[:, None]))[:, 0]
+            return PoolScores(torch.zeros_like(own), own, own, torch.ones_like(own), torch.zeros_like(own))
+        positives, ids, start = _gathered(positives, ids, self.group)
+        own = torch.arange(start, start + len(queries), device=queries.device)
+        return score_pool(queries, positives, Pool(own, ids, self.scale, self.clamp))
+
+    def __call__(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        """Each example's loss, and the rank of its positive, from 1. A tie counts against it."""
+        dtype = reduce(torch.promote_types, (x.dtype for x in examples[:3]), torch.float32)
+        queries, positives, negatives = (x.to(dtype) for x in examples[:3])
+        if examples.negative_mask is None:
+            real = negatives.new_ones(negatives.shape[:2], dtype=torch.bool)
+        else:
+            real = examples.negative_mask.bool()
+            negatives = torch.where(real[..., None], negatives, 0)
+        with no_autocast(queries.device):
+            hard = self._scaled(_dots(queries, negatives))
+            pool = self._positives(queries, positives, examples.positive_ids)
+        relative = torch.where(real, hard - pool.log_sum_exp[:, None], -torch.inf)
+        growth = torch.nn.functional.pad(relative, (1, 0)).logsumexp(1)  # of the normaliser, by the negatives
+        losses = growth - pool.log_prob
+        if self.label_smoothing:
+            mean_score = (pool.total + hard.sum(1)) / (pool.candidates + real.sum(1))
+            losses = losses.lerp(pool.log_sum_exp + growth - mean_score, self.label_smoothing)
+        return losses, 1 + pool.ahead + (relative >= pool.log_prob[:, None]).sum(1)
+
+
+def hard_negative_losses(
+    queries: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    *,
+    scale: float = 50.0,
+    label_smoothing: float = 0.0,
+    negative_mask: Tensor | None = None,
+) -> Tensor:
+    """One loss for each query, against its own positive and its own negatives.
+
+    Args:
+        queries, positives: ``[B, D]``. Scores are ``scale`` times dot products, in at least fp32.
+        negatives: ``[B, N, D]``.
+        label_smoothing: Spread over the real candidates.
+        negative_mask: ``[B, N]``, false for filler.
+    """
+    return Ranking(scale, label_smoothing, in_batch=False)(
+        checked_examples(queries, positives, negatives, negative_mask)
+    )[0]
+
+
+def in_batch_losses(
+    queries: Tensor,
+    positives: Tensor,
+    negatives: Tensor | None = None,
+    *,
+    scale: float = 20.0,
+    label_smoothing: float = 0.0,
+    negative_mask: Tensor | None = None,
+    positive_ids: Tensor | None = None,
+    gather_group: Group = None,
+    clamp_scores: bool = False,
+) -> Tensor:
+    """One loss for each local query, against every positive and its own negatives.
+
+    Args:
+        positive_ids: ``[B]`` integers. Another positive with the id of a query's own is not a candidate.
+        gather_group: Pool the positives of these ranks, which may hold different numbers of examples, or
+            none. ``"auto"`` is Megatron's data-parallel group. Every rank must run backward; the
+            gradients are those of the sum over ranks. It costs an all-gather each of the counts, the
+            positives and the ids, and one reduce-scatter backward.
+        clamp_scores: Clamp dot products to [-1, 1] as NeMo does, which silences their gradients outside.
+
+    The other arguments are those of :func:`hard_negative_losses`.
+    """
+    ranking = Ranking(scale, label_smoothing, True, clamp_scores, resolve(gather_group, "dp"))
+    return ranking(checked_examples(queries, positives, negatives, negative_mask, positive_ids))[0]

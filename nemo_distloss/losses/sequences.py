@@ -1,0 +1,41 @@
+"""Per-sequence quantities inside a ``Loss``, whether the batch is packed, split over CP, or both."""
+
+from torch import Tensor
+
+from nemo_distloss.distributed.collectives import scale_grad
+from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.distributed.sequence import local_offsets, sum_sequences
+from nemo_distloss.losses.loss import Batch
+
+
+def packed_boundaries(batch: Batch) -> Tensor | None:
+    """The batch's ``cu_seqlens``, without the leading dimension and the trailing -1s that NeMo gives it."""
+    boundaries = batch.get("cu_seqlens")
+    if boundaries is None:
+        return None
+    if boundaries.dim() > 1 and len(boundaries) > 1:
+        raise ValueError(f"a packed micro-batch must be one row, got cu_seqlens of shape {tuple(boundaries.shape)}")
+    return boundaries[boundaries >= 0]
+
+
+def _offsets(values: Tensor, batch: Batch) -> Tensor | None:
+    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], resolve("auto", "cp"))
+
+
+def sequence_sums(values: Tensor, batch: Batch) -> Tensor:
+    """Sum per-token ``[rows, positions]`` values over each whole sequence of ``batch``.
+
+    Every CP rank gets every sequence's sum, so a term made from them is added up CP times, and so is its
+    count. The gradient here is that of all those copies together, which keeps the mean exact.
+    """
+    group = resolve("auto", "cp")
+    values = values if values.is_floating_point() else values.double()
+    return scale_grad(sum_sequences(values, _offsets(values, batch), group), size_of(group))
+
+
+def per_token(sequence_values: Tensor, like: Tensor, batch: Batch) -> Tensor:
+    """Each sequence's value at each of its positions on this rank."""
+    offsets = _offsets(like, batch)
+    if offsets is None:
+        return sequence_values[:, None].expand_as(like)
+    return sequence_values.repeat_interleave(offsets.diff().to(like.device), output_size=like.shape[1])[None]
