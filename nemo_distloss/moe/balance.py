@@ -1,0 +1,69 @@
+"""Keeps the experts evenly used: by auxiliary losses, or by a bias without one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_distloss._checks import check_positive
+from nemo_distloss.distributed.collectives import all_reduce, sum_over
+from nemo_distloss.distributed.groups import Group, resolve
+from nemo_distloss.moe.gate import StaysFP32
+from nemo_distloss.moe.router import Routing
+
+
+def auxiliary_losses(
+    logits: Tensor, routing: Routing, padding_mask: Tensor | None, group: ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """The balance loss and the z-loss of the real tokens of ``group``, with one all-reduce."""
+    num_experts, k = logits.shape[1], routing.experts.shape[1]
+    per_token = torch.cat([routing.probs, logits.logsumexp(1, keepdim=True).square()], dim=1)
+    if padding_mask is not None:
+        per_token = torch.where(padding_mask[:, None], 0, per_token)
+    pooled = sum_over(torch.cat([per_token.sum(0), routing.chosen.to(per_token.dtype)]), group)
+    probs, squares, chosen = pooled[:num_experts], pooled[num_experts], pooled[num_experts + 1 :].detach()
+    tokens = (chosen.sum() / k).clamp(min=1)
+    return num_experts * (probs * chosen).sum() / (k * tokens.square()), squares / tokens
+
+
+class _InBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, action: Callable[[], object]) -> Tensor:
+        ctx.action = action
+        return tensor.detach()  # not a view, which could not be changed in place afterwards
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        action, ctx.action = ctx.action, lambda: None
+        action()
+        return grad, None
+
+
+def in_backward(tensor: Tensor, action: Callable[[], object]) -> Tensor:
+    """Run ``action`` when backward reaches ``tensor``: once, even if forward is recomputed or backward repeated."""
+    return _InBackward.apply(tensor, action)
+
+
+class ExpertBias(StaysFP32):
+    """Balancing without a loss: a bias on the choice of experts, which ``update`` moves against their load.
+
+    The buffers have the names that Megatron looks for, so there ``finalize_model_grads`` does the update.
+    """
+
+    expert_bias: Tensor
+    local_tokens_per_expert: Tensor
+
+    def __init__(self, num_experts: int, rate: float = 1e-3) -> None:
+        super().__init__()
+        check_positive("rate", rate)
+        self.rate = rate
+        self.register_buffer("expert_bias", torch.zeros(num_experts, dtype=torch.float32))
+        self.register_buffer("local_tokens_per_expert", torch.zeros_like(self.expert_bias), persistent=False)
+
+    def update(self, group: Group = "auto") -> None:
+        """Call after each step. ``group`` holds the ranks with different tokens; ``"auto"`` is TP x DP x CP."""
+        load = all_reduce(self.local_tokens_per_expert, resolve(group, "tp_dp_cp"))
+        self.expert_bias += self.rate * (load.mean() - load).sign()
+        self.local_tokens_per_expert.zero_()

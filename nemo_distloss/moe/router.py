@@ -1,0 +1,153 @@
+"""Chooses each token's experts and drops what exceeds their capacity. It never waits for the device.
+
+Shapes: T tokens on this rank, E experts, K choices a token.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nemo_distloss._checks import check_choice, check_count, check_positive
+
+
+@dataclass(frozen=True)
+class NormalNoise:
+    """Adds normal noise to the logits. The default deviation is ``1 / experts``."""
+
+    std: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits + torch.randn_like(logits) * (1 / logits.shape[-1] if self.std is None else self.std)
+
+
+@dataclass(frozen=True)
+class UniformJitter:
+    """Multiplies each logit by a number drawn from ``[1 - eps, 1 + eps]``."""
+
+    eps: float = 0.01
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits * torch.empty_like(logits).uniform_(1 - self.eps, 1 + self.eps)
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # [T, K]; E stands for none: the token is padding, or the choice was dropped
+    weights: Tensor  # [T, K]
+    probs: Tensor  # [T, E], each row adding up to 1
+    chosen: Tensor  # [E] how often each expert was chosen, before any choice was dropped
+
+
+def count_choices(experts: Tensor, num_experts: int) -> Tensor:
+    """``[E + 1]``, the last for none. ``bincount`` would wait for the device."""
+    flat = experts.flatten()
+    return flat.new_zeros(num_experts + 1).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+class TopKRouter(nn.Module):
+    """Sends each token to its ``k`` best experts.
+
+    An expert takes at most ``floor(factor * k * tokens / experts)`` of this rank's real tokens, rounded up
+    to even and at least ``min_capacity``. All first choices are seated before any second choice.
+
+    Args:
+        capacity_factor_train, capacity_factor_eval: ``None`` drops nothing.
+        select_policy: Who keeps a seat when there are too few: ``"first"`` by position, ``"random"``, or
+            ``"score"``, which drops the lowest scores.
+        noise: Applied to the logits in training, such as ``NormalNoise()`` or ``UniformJitter()``.
+        normalize: Make each token's ``k`` weights add up to 1, before any is dropped.
+        score_function: ``"softmax"`` or ``"sigmoid"``.
+        scale: Multiplies the weights.
+    """
+
+    def __init__(
+        self,
+        k: int,
+        *,
+        capacity_factor_train: float | None = None,
+        capacity_factor_eval: float | None = None,
+        min_capacity: int = 4,
+        select_policy: str = "first",
+        noise: Callable[[Tensor], Tensor] | None = None,
+        normalize: bool = False,
+        score_function: str = "softmax",
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        check_count("k", k)
+        check_count("min_capacity", min_capacity, 0)
+        check_choice("select_policy", select_policy, ("first", "random", "score"))
+        check_choice("score_function", score_function, ("softmax", "sigmoid"))
+        numbers = {"capacity_factor_train": capacity_factor_train, "capacity_factor_eval": capacity_factor_eval}
+        for name, number in (numbers | {"scale": scale}).items():
+            if number is not None:
+                check_positive(name, number)
+        if noise is not None and not callable(noise):
+            raise TypeError(f"noise must be a function of the logits, such as NormalNoise(), got {noise!r}")
+        self.k, self.min_capacity, self.select_policy, self.noise = k, min_capacity, select_policy, noise
+        self.capacity_factor_train, self.capacity_factor_eval = capacity_factor_train, capacity_factor_eval
+        self.normalize, self.score_function, self.scale = normalize, score_function, scale
+
+    def _capacity(self, factor: float, choices: Tensor, num_experts: int) -> Tensor:
+        seats = (factor * choices.double() / num_experts + 1e-9).long()  # 0.29 * 100 is just under 29
+        return (seats + seats % 2).clamp(min=self.min_capacity)
+
+    def _queue(self, weights: Tensor, scores: Tensor) -> Tensor:
+        """Indices into the flat ``[T, K]`` choices, in the order in which they are seated."""
+        tokens = torch.arange(len(scores), device=scores.device)[:, None].expand_as(scores)
+        if self.select_policy != "first":
+            key = scores if self.select_policy == "score" else torch.rand_like(scores)
+            tokens = key.argsort(dim=0, descending=True, stable=True)
+        return (tokens * self.k + torch.arange(self.k, device=scores.device)).T.flatten()
+
+    def _seat(self, experts: Tensor, queue: Tensor, counts: Tensor, capacity: Tensor) -> Tensor:
+        wanted, order = experts.flatten()[queue].sort(stable=True)
+        place = torch.arange(len(wanted), device=wanted.device) - (counts.cumsum(0) - counts)[wanted]
+        seated = torch.where(place < capacity, wanted, len(counts) - 1)
+        return torch.empty_like(seated).index_copy_(0, queue[order], seated).view_as(experts)
+
+    def forward(self, logits: Tensor, padding_mask: Tensor | None = None, bias: Tensor | None = None) -> Routing:
+        """Route ``[T, E]`` logits. ``bias`` is added to the scores for the choice, but not for the weights."""
+        num_experts = logits.shape[-1]
+        if self.noise is not None and self.training:
+            logits = self.noise(logits)
+        if self.score_function == "softmax":
+            scores = probs = logits.softmax(-1)
+        else:
+            scores, probs = logits.sigmoid(), nn.functional.logsigmoid(logits).softmax(-1)
+        experts = (logits if bias is None else scores + bias).topk(self.k).indices
+        weights = chosen_scores = scores.gather(1, experts)
+        if self.normalize:
+            weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-20)
+        if padding_mask is not None:
+            experts = experts.masked_fill(padding_mask[:, None], num_experts)
+        counts = count_choices(experts, num_experts)
+        factor = self.capacity_factor_train if self.training else self.capacity_factor_eval
+        if factor is not None:
+            capacity = self._capacity(factor, counts[:-1].sum(), num_experts)
+            experts = self._seat(experts, self._queue(weights, chosen_scores), counts, capacity)
+        return Routing(experts, weights * self.scale, probs, counts[:-1])
+
+
+class Top1Router(TopKRouter):
+    """``TopKRouter(1)`` with capacity factors of 1.25 in training and 2 in evaluation."""
+
+    def __init__(
+        self, *, capacity_factor_train: float | None = 1.25, capacity_factor_eval: float | None = 2.0, **options: Any
+    ) -> None:
+        super().__init__(
+            1, capacity_factor_train=capacity_factor_train, capacity_factor_eval=capacity_factor_eval, **options
+        )
+
+
+class Top2Router(TopKRouter):
+    """``TopKRouter(2)`` with capacity factors of 1.25 in training and 2 in evaluation."""
+
+    def __init__(
+        self, *, capacity_factor_train: float | None = 1.25, capacity_factor_eval: float | None = 2.0, **options: Any
+    ) -> None:
+        super().__init__(
+            2, capacity_factor_train=capacity_factor_train, capacity_factor_eval=capacity_factor_eval, **options
+        )
