@@ -1,0 +1,5 @@
+"""Lets Megatron and NeMo run without a GPU, and without Transformer Engine. Importing it changes nothing."""
+
+from nemo_distloss.cpu.mode import enable
+
+__all__ = ["enable"]

@@ -1,0 +1,91 @@
+"""The layers that Megatron's local spec lacks without Transformer Engine. They run on any device.
+
+They add context parallelism, packed sequences and sequence parallelism, and keep Megatron's checkpoint keys.
+Shapes: S positions on this rank, B batch, N heads, D head width.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor, nn
+
+from nemo_distloss.distributed.collectives import all_gather, gather
+from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.distributed.sequence import local_positions
+
+
+class Norm:
+    """Builds torch's LayerNorm or RMSNorm, marked so that Megatron adds up its gradients under SP."""
+
+    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5) -> Any:
+        if config.layernorm_zero_centered_gamma:
+            raise ValueError("layernorm_zero_centered_gamma needs Transformer Engine")
+        norm = {"LayerNorm": nn.LayerNorm, "RMSNorm": nn.RMSNorm}[config.normalization](hidden_size, eps=eps)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm
+
+
+class Attention(nn.Module):
+    """Torch's fused attention. Under CP it gathers every rank's keys and values."""
+
+    def __init__(self, config: Any, attn_mask_type: AttnMaskType, softmax_scale: float | None = None, **_: Any) -> None:
+        super().__init__()
+        if config.window_size is not None or getattr(config, "softmax_type", "vanilla") != "vanilla":
+            raise ValueError("window_size and softmax_type need Transformer Engine")
+        self.causal, self.scale = attn_mask_type == AttnMaskType.causal, softmax_scale
+        self.dropout = config.attention_dropout
+
+    def _visible(self, length: int, mask: Tensor | None, boundaries: Tensor | None, device: torch.device) -> Any:
+        """Which keys, in the order in which they were gathered, each local query sees. ``None``: all, or causal."""
+        group = resolve("auto", "cp")
+        if not self.causal:  # [B, 1, 1, S], true at this rank's padding
+            return None if mask is None else all_gather(mask.to(torch.uint8), group, dim=3) == 0
+        if group is None and boundaries is None and mask is None:
+            return None
+        ranks = size_of(group)
+        parts = [local_positions(length * ranks, r, ranks, device, cu_seqlens=boundaries) for r in range(ranks)]
+        queries, keys = parts[rank_in(group)], torch.cat(parts)
+        visible = keys <= queries[:, None]
+        if boundaries is not None:  # NeMo's packed batches bring a placeholder for a mask
+            first = boundaries[torch.searchsorted(boundaries, queries, right=True) - 1]
+            return visible & (keys >= first[:, None])
+        return visible if mask is None else visible & ~mask[..., keys]
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: Any = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: Any = None,
+    ) -> Tensor:
+        """``[S, B, N, D]``, or ``[S, N, D]`` if packed, to ``[S, B, N * D]``."""
+        if attention_bias is not None:
+            raise ValueError("attention_bias needs Transformer Engine")
+        boundaries = None
+        if packed_seq_params is not None:
+            query, key, value = query[:, None], key[:, None], value[:, None]
+            padded = packed_seq_params.cu_seqlens_q_padded
+            boundaries = (packed_seq_params.cu_seqlens_q if padded is None else padded).long()
+        cached = len(key) > len(query)  # generation: the one new token sees every earlier one
+        visible = None if cached else self._visible(len(query), attention_mask, boundaries, query.device)
+        key, value = gather(torch.stack([key, value], dim=1), resolve("auto", "cp")).unbind(1)
+        dropout = self.dropout if self.training else 0.0
+        with get_cuda_rng_tracker().fork() if dropout else nullcontext():
+            context = nn.functional.scaled_dot_product_attention(
+                query.permute(1, 2, 0, 3),
+                key.permute(1, 2, 0, 3),
+                value.permute(1, 2, 0, 3),
+                attn_mask=visible,
+                dropout_p=dropout,
+                is_causal=self.causal and visible is None and not cached,
+                scale=self.scale,
+                enable_gqa=key.shape[2] != query.shape[2],
+            )
+        return context.permute(2, 0, 1, 3).flatten(2)

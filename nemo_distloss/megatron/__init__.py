@@ -1,0 +1,13 @@
+"""What plugs into Megatron-Core, Megatron-LM and Megatron-Bridge. Nothing here imports NeMo."""
+
+from nemo_distloss._environment import import_megatron
+
+import_megatron()
+
+from nemo_distloss.megatron.forward_step import ForwardStep  # noqa: E402
+from nemo_distloss.megatron.head import FusedHead  # noqa: E402
+from nemo_distloss.megatron.moe import moe_metrics, moe_spec  # noqa: E402
+from nemo_distloss.megatron.objective import Objective  # noqa: E402
+from nemo_distloss.megatron.optimizer import prepare_optimizer  # noqa: E402
+
+__all__ = ["ForwardStep", "FusedHead", "Objective", "moe_metrics", "moe_spec", "prepare_optimizer"]

@@ -1,0 +1,70 @@
+"""A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal
+
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+
+from nemo_distloss.losses.loss import Batch, Loss
+from nemo_distloss.losses.masked_token import MaskedTokenLoss
+from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
+from nemo_distloss.megatron.head import FusedHead, language_model
+from nemo_distloss.megatron.objective import Objective
+
+
+def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
+    return this_ranks_part(next(data_iterator))
+
+
+class ForwardStep:
+    """Give an instance to Megatron's schedule, or to Megatron-LM's ``pretrain``, as the forward step.
+
+    On a step's first micro-batch, the last pipeline stage draws all of them and counts. The schedule
+    returns one report for each, which ``objective.reduce`` and ``objective.metrics`` turn into numbers.
+
+    Args:
+        loss: ``None`` means ``MaskedTokenLoss()``.
+        vocab_size: The real vocabulary, if the model's is padded.
+        fused_head: As ``FusedHead`` takes it.
+        num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator.
+        get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
+            sliced for CP. The default does that for an iterator of whole dicts, which every rank needs.
+        forward: Takes the model and a batch, and calls the one on the other. The default suits ``GPTModel``.
+    """
+
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        *,
+        vocab_size: int | None = None,
+        fused_head: bool | Literal["auto"] = "auto",
+        num_microbatches: int | None = None,
+        get_batch: Callable[[Any], Batch] = _next_batch,
+        forward: Callable[[Any, Batch], Any] = gpt_forward,
+    ) -> None:
+        self.objective = Objective(MaskedTokenLoss() if loss is None else loss)
+        self._head = FusedHead(vocab_size, fused_head)
+        self._num_microbatches, self._get_batch, self._forward = num_microbatches, get_batch, forward
+        self._drawn: deque[Batch] = deque()
+
+    def __call__(self, data_iterator: Any, model: Any) -> tuple[Any, Callable[[Any], Any]]:
+        core = language_model(model)
+        if core is None:
+            raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
+        if not (core.post_process and core.training):
+            if core.post_process and self._drawn:
+                raise RuntimeError(
+                    f"the last step left {len(self._drawn)} micro-batches: num_microbatches is too large"
+                )
+            batch = self._get_batch(data_iterator)
+        else:
+            if not self._drawn:
+                count = self._num_microbatches or get_num_microbatches()
+                self._drawn.extend([self._get_batch(data_iterator) for _ in range(count)])
+                self.objective.count(self._drawn, core.config)
+            batch = self._drawn.popleft()
+        with self._head.on(model):
+            output = self._forward(model, batch)
+        return output, partial(self.objective.loss_func, batch, config=core.config)

@@ -1,0 +1,54 @@
+"""Plain Megatron-Core, of any release that we support. These tests must not import NeMo."""
+
+import nemo_distloss.megatron  # noqa: F401  # isort: skip
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+
+from nemo_distloss import cpu
+from nemo_distloss.cpu.layers import Attention, Norm
+from nemo_distloss.megatron import moe_spec
+
+VOCABULARY, LENGTH = 37, 16
+
+
+def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
+    """Set up the groups anew, and return a config for them."""
+    cpu.enable()
+    vars(moe_utils).setdefault("te_general_gemm", None)  # which Megatron's own layer needs
+    moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1))  # a schedule's, from an earlier test
+    parallel_state.destroy_model_parallel()
+    sizes = {"context_parallel_size": cp, "expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
+    parallel_state.initialize_model_parallel(tp, pp, **sizes)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    settings = {
+        "num_layers": 2, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4, "num_query_groups": 2,
+        "normalization": "RMSNorm", "add_bias_linear": False, "gated_linear_unit": True, "hidden_dropout": 0.0,
+        "activation_func": torch.nn.functional.silu, "attention_dropout": 0.0, "init_method_std": 0.2,
+        "tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "pipeline_dtype": torch.float32,
+        "sequence_parallel": tp > 1, **sizes, **settings,
+    }  # fmt: skip
+    return TransformerConfig(**settings)
+
+
+def gpt(config, ours=True):
+    layer = get_gpt_layer_local_spec(config.num_moe_experts)
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
+    layer.submodules.self_attention.submodules.core_attention = Attention
+    if config.num_moe_experts and ours:
+        layer.submodules.mlp = moe_spec()
+    block = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=Norm)
+    ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    return GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope")
+
+
+def text(rows):
+    draw = torch.Generator().manual_seed(0)
+    tokens, labels = torch.randint(VOCABULARY, (2, rows, LENGTH), generator=draw)
+    mask = torch.rand(rows, LENGTH, generator=draw) < torch.linspace(0, 1, rows)[:, None]
+    return {"tokens": tokens, "labels": labels, "loss_mask": mask, "position_ids": torch.arange(LENGTH).repeat(rows, 1)}

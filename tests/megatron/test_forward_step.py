@@ -1,0 +1,147 @@
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.megatron.harness import LENGTH, VOCABULARY, gpt, start, text
+
+# isort: split
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from nemo_distloss.losses import MaskedTokenLoss
+from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
+from nemo_distloss.megatron.weights import initialise
+from tests import dense, dense_models
+from tests.dense import assert_near, leaf
+from tests.parity import copies, errors, gradients, layout_id
+
+EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
+
+
+def one_step(**settings):
+    config = start(finalize_model_grads_func=finalize_model_grads, **settings)
+    core = gpt(config)
+    initialise(core, 1, VOCABULARY)
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(), core)
+    rows = torch.arange(8).view(parallel_state.get_data_parallel_world_size(), -1, 2)[
+        parallel_state.get_data_parallel_rank()
+    ]
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=len(rows), fused_head=True)
+    for _ in range(2):
+        model.zero_grad_buffer()
+        batches = ({key: value[indices] for key, value in text(8).items()} for indices in rows)
+        reports = get_forward_backward_func()(
+            forward_step_func=step,
+            data_iterator=batches,
+            model=model,
+            num_microbatches=len(rows),
+            seq_length=LENGTH,
+            micro_batch_size=2,
+        )
+    loss = step.objective.metrics(step.objective.reduce(reports))["loss"] if reports else None
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
+
+
+def objective(weights):
+    batch = text(8)
+    logits, extras = zip(*(dense_models.llama(weights, tokens) for tokens in batch["tokens"].split(2)), strict=True)
+    loss = dense.cross_entropy(torch.cat(logits)[..., :VOCABULARY], batch["labels"], token_weights=batch["loss_mask"])
+    auxiliary = sum(0.5 * balance + 0.1 * z for pool in extras for balance, z in pool) / 4 + 0 * loss
+    return loss + (auxiliary - auxiliary.detach())  # they are trained on, but are no part of the reported loss
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"tp": 2}, {"pp": 2}, {"cp": 2, "calculate_per_token_loss": True}, {"ep": 2, **EXPERTS}, {"cp": 2, **EXPERTS},
+     {"tp": 2, "calculate_per_token_loss": True, **EXPERTS}, {"cp": 2, "calculate_per_token_loss": True, **EXPERTS}],
+    ids=layout_id,
+)  # fmt: skip
+def test_the_gradient_is_exact(megatron_ranks, layout):
+    assert max(errors(megatron_ranks(2, one_step, **layout)[::-1], objective)) < 1e-5
+
+
+def fused_and_plain_in_one_step():
+    """In 16 bits, "auto" fuses the long micro-batch and not the short one."""
+    found = []
+    for fused in ("auto", True):
+        config = start(bf16=True, params_dtype=torch.bfloat16)
+        core = gpt(config).bfloat16()
+        initialise(core, 1, VOCABULARY)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), core)
+        for rows, length in [(2, LENGTH), (1, 4)]:
+            batch = {key: value[:rows, :length] for key, value in text(2).items()}
+            with FusedHead(VOCABULARY, fused).on(model):
+                model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]).cross_entropy(
+                    batch["labels"]
+                ).backward()
+        found.append(core.output_layer.weight.main_grad)
+    assert_near(*found, 0.02)
+
+
+def test_no_gradient_is_lost_when_only_some_micro_batches_fuse(megatron_ranks):
+    megatron_ranks(1, fused_and_plain_in_one_step)
+
+
+def mean_of_means(layout):
+    """Token losses [4] and [1, 1, 1], as two micro-batches or on two ranks."""
+    config, objective = start(**layout), Objective(MaskedTokenLoss())
+    parts = [leaf(torch.tensor([[4.0]])), leaf(torch.ones(1, 3))][dist.get_rank() :: dist.get_world_size()]
+    batches = [{"loss_mask": torch.ones_like(part)} for part in parts]
+    objective.count(batches, config)
+    outputs = [objective.loss_func(batch, part, config) for batch, part in zip(batches, parts, strict=True)]
+    sum(value / count / 2 for value, count, _ in outputs).backward()  # the schedule's M, or DDP's ranks
+    assert all((part.grad == 0.25).all() for part in parts)
+    assert objective.metrics(objective.reduce([report for *_, report in outputs]))["loss"] == 1.75
+
+
+@pytest.mark.parametrize(("size", "layout"), [(1, {}), (2, {}), (2, {"cp": 2})])
+def test_mean_of_means(megatron_ranks, size, layout):
+    megatron_ranks(size, mean_of_means, layout)
+
+
+def test_a_batch_that_changes_after_it_was_counted_is_refused():
+    objective = Objective(MaskedTokenLoss())
+    objective.count([{"loss_mask": torch.ones(1, 3)}], None)
+    with pytest.raises(ValueError, match="must not change between being counted"):
+        objective.loss_func({"loss_mask": torch.eye(3)[:1]}, torch.ones(1, 3))
+
+
+def output_layer_is_seen_after_its_pre_hooks():
+    model, batch = gpt(start()), text(2)
+    call = partial(model, batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    model.output_layer.register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", layer.weight.data * 0))
+    with FusedHead(VOCABULARY, fused=True).on(model):
+        assert_near(call().cross_entropy(batch["labels"]), 3.61092)  # ln 37
+    for name, value in {"defer_embedding_wgrad_compute": True, "mtp_num_layers": 1}.items():
+        before = getattr(model.config, name)
+        setattr(model.config, name, value)
+        with pytest.raises(ValueError, match=name), FusedHead(fused=True).on(model):
+            call()
+        setattr(model.config, name, before)
+
+
+def test_the_head_waits_for_pre_hooks_and_names_its_obstacles(megatron_ranks):
+    megatron_ranks(1, output_layer_is_seen_after_its_pre_hooks)
+
+
+def test_the_example_trains_without_nemo():
+    example = Path(__file__).parents[2] / "examples/megatron_core.py"
+    program = f"""
+import runpy, sys, torch
+module = runpy.run_path({str(example)!r})
+torch.cuda.is_available() or module["cpu"].enable()
+torch.distributed.init_process_group(store=torch.distributed.HashStore(), rank=0, world_size=1)
+assert module["train"]()["accuracy"] > 0.9
+assert "nemo" not in sys.modules
+"""
+    assert (
+        "step 40"
+        in subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE, text=True).stdout
+    )

@@ -1,0 +1,122 @@
+"""Our layer beside Megatron's own: on the same weights, and through each other's checkpoints."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.megatron.harness import VOCABULARY, gpt, start
+
+# isort: split
+from megatron.core import dist_checkpointing, parallel_state
+
+import nemo_distloss as dl
+from nemo_distloss.megatron.weights import initialise
+from tests.dense import assert_near, leaf
+from tests.parity import copies, layout_id, whole
+
+EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall"}
+BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+
+
+def same_as_megatron(settings):
+    config, found = start(**EXPERTS, **settings), []
+    hidden, upstream = leaf(torch.randn(12, 2, 16)), torch.randn(12, 2, 16)
+    for ours in (True, False):
+        model = gpt(config, ours)
+        initialise(model, 1, VOCABULARY)
+        layer = model.decoder.layers[0].mlp
+        output, bias = layer(hidden)
+        output.backward(upstream)
+        for parameter in model.parameters():
+            parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        found.append((output, hidden.grad, whole([SimpleNamespace(grads=copies([model]))], "grads")))
+        hidden.grad = None
+        assert bias is None
+    for index in (0, 1):
+        assert_near(found[0][index], found[1][index])
+    assert found[0][2].keys() == found[1][2].keys()
+    for key, grad in found[0][2].items():
+        assert_near(grad, found[1][2][key])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1},
+        {"moe_router_topk": 1, "moe_router_pre_softmax": True, "moe_router_topk_scaling_factor": 2.5},
+        {"moe_expert_capacity_factor": 0.7, "moe_aux_loss_coeff": 0.5},
+        {"moe_router_score_function": "sigmoid", "moe_aux_loss_coeff": 0.5},
+        {"moe_shared_expert_intermediate_size": 8, **BIASED},
+        {"gated_linear_unit": False, "activation_func": torch.nn.functional.gelu},
+    ],
+    ids=layout_id,
+)
+def test_the_same_as_megatrons_layer(megatron_ranks, settings):
+    megatron_ranks(1, same_as_megatron, settings)
+
+
+def padding_counts_nowhere():
+    layer, hidden = gpt(start(**EXPERTS, moe_expert_capacity_factor=0.7)).decoder.layers[0].mlp, torch.randn(9, 2, 16)
+    padded = torch.cat([torch.full((3, 2, 16), torch.nan), hidden])
+    output = layer(padded, padding_mask=(torch.arange(12) < 3).expand(2, 12))[0]
+    assert_near(output, torch.cat([torch.zeros(3, 2, 16), layer(hidden)[0]]))
+    for name, value in {
+        "moe_router_load_balancing_type": "sinkhorn",
+        "moe_apply_probs_on_input": True,
+        "add_bias_linear": True,
+    }.items():
+        with pytest.raises(ValueError, match=f"does not implement .*{name}"):
+            gpt(start(**EXPERTS, **{name: value}))
+
+
+def test_padding_and_refusals(megatron_ranks):
+    megatron_ranks(1, padding_counts_nowhere)
+
+
+def reload(model, folder):
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), folder, strict="raise_all"))
+
+
+def through_a_checkpoint(folder, ours_saves, first, then):
+    settings = {**EXPERTS, **BIASED, "moe_shared_expert_intermediate_size": 8}
+    saved = gpt(start(**settings, **first), ours_saves)
+    initialise(saved, 1, VOCABULARY)
+    dist_checkpointing.save(saved.sharded_state_dict(), folder)
+    before = copies([saved])
+    loaded = gpt(start(**settings, **then), not ours_saves)
+    reload(loaded, folder)
+    return SimpleNamespace(saved=before, loaded=copies([loaded]))
+
+
+@pytest.mark.parametrize("ours_saves", [True, False])
+@pytest.mark.parametrize(("first", "then"), [({"ep": 2}, {"tp": 2}), ({"tp": 2}, {"pp": 2})], ids=layout_id)
+def test_either_layer_loads_the_others_checkpoint_at_another_layout(megatron_ranks, tmp_path, ours_saves, first, then):
+    results = megatron_ranks(2, through_a_checkpoint, str(tmp_path), ours_saves, first, then)
+    torch.testing.assert_close(whole(results, "loaded"), whole(results, "saved"), rtol=0, atol=0)
+
+
+def embeddings_reshard(folder):
+    def modules(tp, weight):
+        start(tp=tp)
+        kinds = {"rows": dl.VocabParallelEmbedding1D, "columns": dl.Embedding1D}
+        found = torch.nn.ModuleDict({name: kind(7, 5, weight=weight) for name, kind in kinds.items()})
+        found.sharded_state_dict = lambda: {
+            k: v for name in kinds for k, v in found[name].sharded_state_dict(f"{name}.").items()
+        }
+        return found
+
+    table = torch.arange(35.0).view(7, 5)
+    for first, then in [(2, 1), (1, 2)]:
+        (path := folder / str(first)).mkdir(exist_ok=True)
+        dist.barrier()
+        dist_checkpointing.save(modules(first, table).sharded_state_dict(), str(path))
+        loaded = modules(then, table * 0)
+        reload(loaded, str(path))
+        assert parallel_state.get_tensor_model_parallel_world_size() == then
+        assert all(torch.equal(module(torch.arange(7)), table) for module in loaded.values())
+
+
+def test_embeddings_reshard(megatron_ranks, tmp_path):
+    megatron_ranks(2, embeddings_reshard, tmp_path)
