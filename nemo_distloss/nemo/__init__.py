@@ -1,0 +1,26 @@
+"""What plugs into NeMo 2: the loss reductions and the ``DistLoss`` callback."""
+
+from nemo_distloss._environment import import_megatron, require_nemo
+
+require_nemo()
+import_megatron()
+
+from nemo_distloss.nemo.callback import DistLoss  # noqa: E402
+from nemo_distloss.nemo.reductions import (  # noqa: E402
+    BERTInBatchExclusiveHardNegativesRankingLoss,
+    BERTLossReduction,
+    DPOLossReduction,
+    HardNegativeRankingLoss,
+    LossReduction,
+    MaskedTokenLossReduction,
+)
+
+__all__ = [
+    "BERTInBatchExclusiveHardNegativesRankingLoss",
+    "BERTLossReduction",
+    "DPOLossReduction",
+    "DistLoss",
+    "HardNegativeRankingLoss",
+    "LossReduction",
+    "MaskedTokenLossReduction",
+]

@@ -1,0 +1,128 @@
+"""The callback that puts an exact loss, our kernels and the fused head into a NeMo 2 run."""
+
+import math
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+from nemo.lightning import MegatronStrategy, io
+
+from nemo_distloss.distributed.groups import resolve
+from nemo_distloss.losses import Loss
+from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.moe import moe_metrics
+from nemo_distloss.megatron.objective import Report
+from nemo_distloss.megatron.optimizer import prepare_optimizer
+from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
+from nemo_distloss.nemo.step import count_step, with_head
+from nemo_distloss.nemo.validation import completed
+
+
+def from_last_stage(value: Any) -> Any:
+    """What the last pipeline stage passes, on every stage."""
+    group, box = resolve("auto", "pp"), [value]
+    if group is not None:
+        dist.broadcast_object_list(box, dist.get_process_group_ranks(group)[-1], group=group)
+    return box[0]
+
+
+def real_vocabulary(model: Any) -> Any:
+    return getattr(model.config, "vocab_size", None) or getattr(getattr(model, "tokenizer", None), "vocab_size", None)
+
+
+class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
+    """Trains the model on ``loss`` with the gradient of one process, at any layout.
+
+    It counts each step's micro-batches before they run, logs what the loss reports, makes ``val_loss`` the
+    true mean over all validation steps, and stops the run at a loss that is not finite. The model's
+    checkpoint keys and generation stay as they are.
+
+    Args:
+        loss: One of our reductions, or any ``losses.Loss``. ``None`` means our counterpart of the
+            model's own loss, with its settings. Validation gets a copy.
+        fused_head: ``"auto"`` fuses the output layer into the loss where that is right and saves memory,
+            and otherwise says why not. ``True`` raises instead, and ``False`` works from the logits.
+        vocab_size: The real vocabulary. ``None`` means ``config.vocab_size``, else the tokenizer's.
+    """
+
+    def __init__(
+        self, loss: Any = None, fused_head: bool | Literal["auto"] = "auto", vocab_size: int | None = None
+    ) -> None:
+        self.loss, self.fused_head, self.vocab_size = loss, fused_head, vocab_size
+        self._head = FusedHead(vocab_size, fused_head)
+        self._reductions: dict[str, Reduction] = {}
+        self._validation_totals: Report = {}
+        #: What the loss reported for the last training step, and for the last validation, on every rank.
+        self.metrics: dict[str, float] = {}
+        self.validation_metrics: dict[str, float] = {}
+        if loss is not None:
+            counterpart(loss)  # refuse an unknown one before anything is built
+
+    def setup(self, trainer: pl.Trainer, pl_module: Any, stage: str) -> None:
+        strategy: Any = trainer.strategy
+        if not isinstance(strategy, MegatronStrategy):
+            raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
+        if getattr(pl_module.config, "cuda_graph_scope", None) == "full_iteration":
+            raise ValueError("DistLoss counts every step anew, which cuda_graph_scope='full_iteration' cannot replay")
+        if self.loss is None:
+            training = counterpart(pl_module.training_loss_reduction)
+            validation = counterpart(pl_module.validation_loss_reduction)
+        else:
+            training = counterpart(self.loss)
+            validation = training.for_validation()
+        self._reductions = {"training": training, "validation": validation}
+
+        def process_dataloader(loader: Any) -> Any:
+            if getattr(loader, "mode", None) == "validation" and not validation.val_drop_last:
+                loader = completed(loader, strategy.data_sampler.global_batch_size)
+            return type(strategy).process_dataloader(strategy, loader)
+
+        vars(strategy)["process_dataloader"] = process_dataloader
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if getattr(pl_module.config, "num_moe_experts", None):
+            for optimizer in trainer.optimizers:
+                prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
+
+    @property
+    def formula(self) -> Loss:
+        """The ``Loss`` that is trained on, once the trainer has set this callback up."""
+        return self._reductions["training"].objective.loss
+
+    def on_megatron_microbatches_start(self, step: Any) -> None:
+        trainer = step.trainer
+        if trainer.testing or trainer.predicting:
+            return
+        stage = "validation" if step.forward_only else "training"
+        reduction = self._reductions[stage]
+        for chunk in step.pipeline:
+            setattr(chunk, f"_{stage}_loss_reduction", reduction)
+            if getattr(chunk, f"{stage}_loss_reduction") is not reduction:
+                raise TypeError(f"{type(chunk).__name__}.{stage}_loss_reduction ignores _{stage}_loss_reduction")
+        self._head.vocab_size = self.vocab_size or real_vocabulary(trainer.lightning_module)
+        step.forward_step_func = with_head(step.forward_step_func, self._head)
+        if not step.forward_only:
+            count_step(step, reduction)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: pl.LightningModule, *_: Any) -> None:
+        objective, totals = self._reductions["training"].objective, self._reductions["training"].totals
+        metrics = objective.metrics(totals) | {"tokens": objective.tokens.item()} if totals else {}
+        self.metrics = from_last_stage(metrics) | moe_metrics(list(trainer.strategy.megatron_parallel))
+        # Lightning runs checkpoint callbacks last, so the damaged weights are never saved.
+        if not all(math.isfinite(self.metrics.get(name, 0)) for name in ("loss", "moe/aux_loss", "moe/z_loss")):
+            bad = (f"{name} = {value}" for name, value in self.metrics.items() if not math.isfinite(value))
+            raise FloatingPointError(f"step {trainer.global_step - 1} is not finite: {', '.join(bad)}")
+        pl_module.log_dict({name: value for name, value in self.metrics.items() if name != "loss"}, batch_size=1)
+
+    def on_validation_epoch_start(self, *_: Any) -> None:
+        self._validation_totals = {}
+
+    def on_validation_batch_end(self, *_: Any) -> None:
+        for term, total in self._reductions["validation"].totals.items():
+            self._validation_totals[term] = self._validation_totals.get(term, 0) + total
+
+    def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        objective, totals = self._reductions["validation"].objective, self._validation_totals
+        metrics = from_last_stage(objective.metrics(totals) if totals else {})
+        self.validation_metrics = {f"val_{name}": value for name, value in metrics.items()}
+        pl_module.log_dict(self.validation_metrics)  # logged later, so it replaces the strategy's mean of means

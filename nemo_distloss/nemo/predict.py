@@ -1,0 +1,55 @@
+"""Runs a trainer's parallel model over a dataset, outside the training loop."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from nemo_distloss._console import progress
+from nemo_distloss.distributed.collectives import all_gather
+from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.losses.loss import Batch
+from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.nemo.callback import from_last_stage, real_vocabulary
+
+
+@torch.no_grad()
+def predict(trainer: Any, samples: Sequence[int], result: Callable[[Batch, Any], Tensor], title: str) -> Tensor:
+    """``result(batch, output)`` for these samples of the trainer's data, as ``[samples, values]`` on every rank."""
+    data, chunks, group = trainer.datamodule, list(trainer.strategy.megatron_parallel), resolve("auto", "dp")
+    head, modes = FusedHead(real_vocabulary(trainer.lightning_module)), [chunk.training for chunk in chunks]
+
+    def forward_step(batches: Iterator[Batch], chunk: Any) -> tuple[Any, Any]:
+        batch = chunk.data_step(batches)
+        with head.on(chunk):
+            output = chunk.forward_step(batch)
+
+        def collect(output: Any) -> tuple[Tensor, Tensor]:
+            values = result(batch, output)
+            return values.new_zeros(()), values.reshape(data.micro_batch_size, -1)
+
+        return output, collect
+
+    for chunk in chunks:
+        chunk.eval()
+    results = []
+    for start in progress(range(0, len(samples), data.global_batch_size), title):
+        step = torch.arange(start, start + data.global_batch_size).remainder(len(samples))  # the last one wraps
+        ours = step.view(size_of(group), -1, data.micro_batch_size)[rank_in(group)].tolist()
+        batches = [data.collate([data.sample(samples[index]) for index in indices]) for indices in ours]
+        parts = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
+            model=chunks if len(chunks) > 1 else chunks[0],
+            num_microbatches=len(batches),
+            seq_length=data.seq_length,
+            micro_batch_size=data.micro_batch_size,
+            forward_only=True,
+        )
+        if parts:
+            results.append(all_gather(torch.cat(parts), group).cpu())
+    for chunk, mode in zip(chunks, modes, strict=True):
+        chunk.train(mode)
+    return from_last_stage(torch.cat(results)[: len(samples)] if results else None)

@@ -1,0 +1,237 @@
+"""Our losses as ``MegatronLossReduction``s. NeMo's own arguments keep their order and defaults."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import fiddle as fdl
+import torch
+from nemo.collections.llm.bert import loss as nemo_bert
+from nemo.lightning import io, megatron_parallel
+from torch import Tensor
+
+from nemo_distloss._checks import check_choice
+from nemo_distloss._console import note
+from nemo_distloss.distributed.groups import resolve
+from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss, RankingLoss
+from nemo_distloss.losses.loss import Batch
+from nemo_distloss.megatron.objective import Objective, Report
+
+
+class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
+    """What all of ours share. Never make one itself: ``IOMixin`` would then record the wrong arguments for the rest."""
+
+    def __init__(self, loss: Loss, validation_step: bool, val_drop_last: bool) -> None:
+        super().__init__()
+        self.objective, self.validation_step, self.val_drop_last = Objective(loss), validation_step, val_drop_last
+        self.totals: Report = {}  # of the step that was reduced last
+        self._config: Any = None
+
+    def setup(self, batch: Batch, forward_module: Any = None) -> None:
+        super().setup(batch)
+        self._config = getattr(forward_module, "config", None)
+
+    def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
+        return self.objective.loss_func(batch, forward_out, self._config)
+
+    def reduce(self, losses_reduced_per_micro_batch: Sequence[Report]) -> Tensor:
+        """The step's exact loss over all DP and CP ranks. It is only reported."""
+        if not losses_reduced_per_micro_batch:
+            return torch.zeros((), device=torch.cuda.current_device() if torch.cuda.is_available() else "cpu")
+        self.totals = self.objective.reduce(losses_reduced_per_micro_batch)
+        return self.objective.value(self.totals).float()
+
+    def for_validation(self) -> "Reduction":
+        twin = copy.deepcopy(self)
+        twin.validation_step = True
+        return twin
+
+
+class StoresALoss:
+    """For a class with a ``loss`` argument: a checkpoint's context gets a user's ``Loss`` as the call that made it.
+
+    NeMo would otherwise pickle it, and then refuse to load it. The defaults are recorded too, because NeMo
+    takes a callback with exactly one recorded argument for the path of a pickle.
+    """
+
+    def io_init(self, **arguments: Any) -> fdl.Config[Any]:
+        if isinstance(loss := arguments.get("loss"), Loss):
+            arguments["loss"] = fdl.Config(type(loss), *loss._made_with[0], **loss._made_with[1])
+        _, *parameters = inspect.signature(type(self).__init__).parameters.values()
+        defaults = {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
+        return fdl.Config(type(self), **defaults | arguments)
+
+
+class LossReduction(StoresALoss, Reduction):
+    """Any ``Loss`` as a ``MegatronLossReduction``. ``DistLoss`` wraps a bare one in this by itself."""
+
+    def __init__(self, loss: Loss, validation_step: bool = False, val_drop_last: bool = False) -> None:
+        super().__init__(loss, validation_step, val_drop_last)
+
+
+class MaskedTokenLossReduction(Reduction):
+    """The language-model loss; the keyword arguments are those of ``losses.MaskedTokenLoss``.
+
+    With ``val_drop_last=False``, ``DistLoss`` completes the last validation batch instead of dropping it.
+    """
+
+    def __init__(
+        self,
+        validation_step: bool = False,
+        val_drop_last: bool = True,
+        *,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        average: str = "token",
+    ) -> None:
+        super().__init__(MaskedTokenLoss(label_smoothing, z_loss, average), validation_step, val_drop_last)
+
+    def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
+        if isinstance(forward_out, tuple):  # some of NeMo's models return the mask to use
+            forward_out, batch = forward_out[0], {**batch, "loss_mask": forward_out[1]}
+        return super().forward(batch, forward_out)
+
+
+class BERTLossReduction(Reduction):
+    """The masked-token loss plus the sentence-order loss; see ``losses.BertLoss``."""
+
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, add_sop_loss: bool = True) -> None:
+        super().__init__(BertLoss(add_sop_loss), validation_step, val_drop_last)
+        self.add_sop_loss = add_sop_loss
+
+    def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
+        if isinstance(forward_out, Mapping) and forward_out.get("loss_mask") is not None:
+            batch = {**batch, "loss_mask": forward_out["loss_mask"]}
+        return super().forward(batch, forward_out)
+
+
+class DPOLossReduction(Reduction):
+    """The DPO family; the keyword arguments and the batch are those of ``losses.PreferenceLoss``."""
+
+    def __init__(
+        self,
+        validation_step: bool = False,
+        val_drop_last: bool = True,
+        *,
+        kind: str = "sigmoid",
+        beta: float = 0.1,
+        label_smoothing: float = 0.0,
+        gamma: float = 0.0,
+        nll_weight: float | None = None,
+    ) -> None:
+        super().__init__(PreferenceLoss(kind, beta, label_smoothing, gamma, nll_weight), validation_step, val_drop_last)
+
+
+class _RankingReduction(Reduction):
+    def __init__(self, loss: RankingLoss, validation_step: bool, val_drop_last: bool) -> None:
+        super().__init__(loss, validation_step, val_drop_last)
+        self.num_hard_negatives, self.scale = loss.num_hard_negatives, loss.scale
+        self._pooled_whole = False
+
+    def setup(self, batch: Batch, forward_module: Any = None) -> None:
+        super().setup(batch, forward_module)
+        self._pooled_whole = getattr(forward_module, "pools_whole_sequences", False)
+
+    def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
+        if resolve("auto", "cp") is not None and not self._pooled_whole:
+            raise ValueError(
+                "with context parallelism, a ranking loss needs embeddings pooled over the whole sequence, and "
+                "this model pools one rank's slice. Use CP 1, or the model of the distloss_embedding recipe."
+            )
+        # Only the number of input rows matters, and a later pipeline stage may not have them.
+        return super().forward({"input_ids": forward_out, **_present(batch)}, forward_out)
+
+
+def _present(batch: Batch | None) -> Batch:
+    return {key: value for key, value in (batch or {}).items() if value is not None}
+
+
+class HardNegativeRankingLoss(_RankingReduction):
+    """Each query against its own positive and its own negatives; see ``losses.RankingLoss``."""
+
+    def __init__(
+        self,
+        validation_step: bool = False,
+        val_drop_last: bool = True,
+        num_hard_negatives: int = 1,
+        scale: float = 50,
+        label_smoothing: float = 0.0,
+        *,
+        matryoshka_dims: Sequence[int] | None = None,
+    ) -> None:
+        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, False, matryoshka_dims=matryoshka_dims)
+        super().__init__(loss, validation_step, val_drop_last)
+
+
+class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
+    """Each query against every positive of the batch and its own negatives; see ``losses.RankingLoss``.
+
+    With ``global_in_batch_negatives``, in training, positives are pooled over the data-parallel group.
+    Either ``backprop_type`` gives the gradient of the single-process loss.
+    """
+
+    def __init__(
+        self,
+        validation_step: bool = False,
+        val_drop_last: bool = True,
+        num_hard_negatives: int = 1,
+        scale: float = 20,
+        label_smoothing: float = 0.0,
+        global_in_batch_negatives: bool = False,
+        backprop_type: str = "local",
+        *,
+        clamp_scores: bool = False,
+        matryoshka_dims: Sequence[int] | None = None,
+    ) -> None:
+        check_choice("backprop_type", backprop_type, ("local", "global"))
+        gather = global_in_batch_negatives and not validation_step
+        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, True, gather, clamp_scores, matryoshka_dims)
+        super().__init__(loss, validation_step, val_drop_last)
+        self.global_in_batch_negatives, self.backprop_type = global_in_batch_negatives, backprop_type
+        self._differs_from_nemo = gather and backprop_type == "local"
+
+    def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
+        if self._differs_from_nemo and resolve("auto", "dp") is not None:
+            self._differs_from_nemo = False
+            note("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.", logging.WARNING)
+        return super().forward(batch, forward_out)
+
+    def for_validation(self) -> Reduction:
+        twin = super().for_validation()
+        twin.objective = Objective(dataclasses.replace(self.objective.loss, gather=False))  # type: ignore[type-var]
+        twin._differs_from_nemo = False
+        return twin
+
+
+_COUNTERPARTS: dict[type, tuple[type[Reduction], tuple[str, ...]]] = {
+    megatron_parallel.MaskedTokenLossReduction: (MaskedTokenLossReduction, ()),
+    nemo_bert.BERTLossReduction: (BERTLossReduction, ("add_sop_loss",)),
+    nemo_bert.HardNegativeRankingLoss: (HardNegativeRankingLoss, ("num_hard_negatives", "scale")),
+    nemo_bert.BERTInBatchExclusiveHardNegativesRankingLoss: (
+        BERTInBatchExclusiveHardNegativesRankingLoss,
+        ("num_hard_negatives", "scale", "global_in_batch_negatives", "backprop_type"),
+    ),
+}
+
+
+def counterpart(loss: Any) -> Reduction:
+    """Ours for a ``Loss`` or for one of NeMo's reductions, with its settings."""
+    if isinstance(loss, Reduction):
+        return loss
+    if isinstance(loss, Loss):
+        return LossReduction(loss)
+    if type(loss) not in _COUNTERPARTS:
+        raise TypeError(
+            f"DistLoss has no counterpart of {type(loss).__name__}. Give it one of our reductions, or the "
+            "formula as a nemo_distloss.losses.Loss, as its loss argument."
+        )
+    ours, names = _COUNTERPARTS[type(loss)]
+    settings = {name: getattr(loss, name) for name in ("validation_step", "val_drop_last", *names)}
+    if hasattr(loss, "cross_entropy_loss"):
+        settings["label_smoothing"] = loss.cross_entropy_loss.label_smoothing
+    return ours(**settings)

@@ -1,0 +1,73 @@
+"""Prepares one of NeMo's ``MegatronStep``s to run on our loss."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nemo.utils.megatron_utils import get_iterator_k_split
+
+from nemo_distloss.losses.loss import Batch
+from nemo_distloss.megatron.batch import this_ranks_part
+from nemo_distloss.megatron.head import FusedHead, language_model
+from nemo_distloss.nemo.reductions import Reduction
+
+
+def batch_of(item: Any) -> Batch:
+    """Lightning hands over ``(batch, batch index, loader index)``."""
+    return item[0] if isinstance(item, tuple) and len(item) == 3 else item
+
+
+def _with_kept_keys(batch: Batch, item: Any, keys: tuple[str, ...]) -> Batch:
+    """NeMo's data steps blank the keys that they do not know. Put back those that the loss names."""
+    whole = batch_of(item)
+    lost = [key for key in keys if batch.get(key) is None and whole.get(key) is not None]
+    if not lost:
+        return batch
+    shapes = ("tokens", "labels", "input_ids", "cu_seqlens")
+    part = this_ranks_part({key: whole[key] for key in (*lost, *shapes) if key in whole})
+    return {**batch, **{key: part[key] for key in lost}}
+
+
+def _is_last(chunk: Any) -> bool:
+    core = language_model(chunk)
+    return core is None or core.post_process
+
+
+def count_step(step: Any, reduction: Reduction) -> None:
+    """Draw the step's micro-batches, count them as the loss will see them, and put them back."""
+    if step.has_global_batch_sampler:  # one item is the whole step
+        items = [next(step.data)]
+        micro_batches = get_iterator_k_split(batch_of(items[0]), step.num_microbatches, True)
+    else:
+        micro_batches = items = [next(step.data) for _ in range(step.num_microbatches)]
+    step.data = iter(items)
+    chunk = step.pipeline[-1]
+    if not _is_last(chunk):
+        return
+    prepare = getattr(chunk, "training_data_step", None) or chunk.data_step
+
+    def batches() -> Iterator[Batch]:
+        for item in micro_batches:
+            batch = prepare(iter([(dict(batch_of(item)), 0, 0)]))  # a copy, which the data step may change
+            yield _with_kept_keys(batch, item, reduction.objective.loss.batch_keys)
+
+    reduction.objective.count(batches(), chunk.config)
+
+
+def with_head(forward_step: Callable[..., Any], head: FusedHead) -> Callable[..., Any]:
+    """NeMo's forward step, giving the loss our head and every key that it names."""
+
+    def run(data_iterator: Iterator[Any], chunk: Any) -> tuple[Any, Any]:
+        item = next(data_iterator)
+        whole = dict(batch_of(item))
+        with head.on(chunk):
+            output, reduction = forward_step(iter([item]), chunk)
+        if _is_last(chunk):
+            reduction.batch = _with_kept_keys(reduction.batch, whole, reduction.objective.loss.batch_keys)
+        return output, reduction
+
+    return run
+
+
+def data_step(data_iterator: Iterator[Any]) -> Batch:
+    """A ``data_step_fn`` that keeps every key, and can slice packed sequences for CP."""
+    return this_ranks_part(batch_of(next(data_iterator)))

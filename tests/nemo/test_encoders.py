@@ -1,0 +1,191 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from nemo.collections.llm.bert import loss as stock
+from torch.utils.data import default_collate
+
+import nemo_distloss as dl
+from nemo_distloss import cpu
+from nemo_distloss.cpu.specs import encoder_block
+from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.nemo.reductions import counterpart
+from tests import dense, dense_models
+from tests.dense import assert_near, leaf
+from tests.nemo.harness import LENGTH, VOCABULARY, run, text_samples
+from tests.parity import assert_exact, layout_id
+
+IN_BATCH = "BERTInBatchExclusiveHardNegativesRankingLoss"
+
+
+def encoder(**settings):
+    sizes = {"num_layers": 2, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4, "seq_length": LENGTH}
+    plain = {
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "batch_p2p_comm": False,
+        "make_vocab_size_divisible_by": 8,
+    }
+    return EncoderModel(EncoderConfig(transformer_layer_spec=encoder_block, **sizes, **plain, **settings))
+
+
+def sentence_pairs():
+    orders, lengths = [0, -1, 1, 1, -1, -1, 0, -1], [16, 9, 12, 3, 16, 7, 14, 11]
+    return [
+        {"text": s["tokens"], "labels": s["labels"], "loss_mask": s["loss_mask"] * (s["position_ids"] < n),
+         "types": s["position_ids"] // 9, "padding_mask": (s["position_ids"] < n).long(), "is_random": order}
+        for s, order, n in zip(text_samples(), orders, lengths, strict=True)
+    ]  # fmt: skip
+
+
+def own_loss():
+    return [dl.DistLoss(fused_head=True)]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"mbs": 8},
+        {"dp": 2, "calculate_per_token_loss": True},
+        {"tp": 2},
+        {"pp": 2, "mbs": 2},
+        {"cp": 2},
+        {"tp": 2, "cp": 2},
+    ],
+    ids=layout_id,
+)
+def test_bert_divides_each_term_by_its_own_count(megatron_ranks, layout):
+    def expected(weights):
+        batch = default_collate(sentence_pairs())
+        _, logits, orders = dense_models.bert(weights, batch["text"], batch["padding_mask"], batch["types"])
+        tokens = dense.cross_entropy(logits[..., :VOCABULARY], batch["labels"], token_weights=batch["loss_mask"])
+        return tokens + F.cross_entropy(orders, batch["is_random"], ignore_index=-1)
+
+    results = run(megatron_ranks, layout, own_loss, encoder, sentence_pairs())
+    assert_exact(results, expected)
+    assert {"lm_loss", "sop_loss", "sop_accuracy"} <= set(results[0].logged)
+
+
+def triplets():
+    draw = torch.Generator().manual_seed(2)
+    ids, lengths = (
+        torch.randint(VOCABULARY, (8, 3, LENGTH), generator=draw),
+        torch.randint(2, 17, (8, 3, 1), generator=draw),
+    )
+    return list(zip(ids, (torch.arange(LENGTH) < lengths).long(), strict=True))
+
+
+def collate(samples):
+    ids, mask = (torch.cat(column) for column in zip(*samples, strict=True))
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
+
+
+def ranking(name, **options):
+    return [dl.DistLoss(getattr(dl, name)(scale=5, **options))]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        (IN_BATCH, {"dp": 2, "mbs": 2}),
+        (IN_BATCH, {"dp": 2, "tp": 2, "mbs": 2}),
+        (IN_BATCH, {"dp": 2, "cp": 2, "mbs": 2, "calculate_per_token_loss": True}),
+        (IN_BATCH, {"pp": 2, "mbs": 4}),
+        ("HardNegativeRankingLoss", {"cp": 2, "mbs": 4}),
+    ],
+    ids=lambda value: layout_id(value) if isinstance(value, dict) else value[:11],
+)
+def test_ranking_with_pools_of_four(megatron_ranks, name, layout):
+    def expected(weights):
+        ids, mask, types = collate(triplets()).values()
+        pooled = (dense_models.bert(weights, ids, mask, types)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        q, p, n = F.normalize(pooled, dim=-1).view(2, 4, 3, -1).unbind(2)
+        positives = q @ p.mT if name == IN_BATCH else (q * p).sum(-1, keepdim=True)
+        scores = 5 * torch.cat([positives, (q * n).sum(-1, keepdim=True)], -1).flatten(0, 1)
+        return F.cross_entropy(scores, torch.arange(8) % 4 * (name == IN_BATCH))
+
+    callbacks = partial(ranking, name, **({"global_in_batch_negatives": True} if name == IN_BATCH else {}))
+    options = {
+        "collate": collate,
+        "pooled": True,
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",
+    }
+    assert_exact(run(megatron_ranks, layout, callbacks, encoder, triplets(), **options), expected)
+
+
+def value_and_gradient(loss, batch, make_output, *tensors):
+    inputs = [leaf(tensor) for tensor in tensors]
+    value, *_, report = loss.forward(dict(batch), make_output(*inputs))
+    return loss.reduce([report]), value, *torch.autograd.grad(value, inputs, materialize_grads=True)
+
+
+def same_as_nemo():
+    cpu.enable()
+    parallel_state.initialize_model_parallel()
+    rows = F.normalize(torch.randn(20, 8), dim=-1)
+    batch = {"loss_mask": (torch.rand(4, 6) < 0.5).float(), "is_random": torch.tensor([0, -1, 1, 1])}
+
+    def bert_output(tokens, orders):
+        return {"lm_loss": tokens, "binary_logits": orders, "loss_mask": batch["loss_mask"]}
+
+    bert_inputs = batch, bert_output, torch.rand(4, 6), torch.randn(4, 2)
+    for theirs, inputs in [
+        (stock.BERTLossReduction(), bert_inputs),
+        (stock.BERTLossReduction(add_sop_loss=False), bert_inputs),
+        (stock.HardNegativeRankingLoss(False, True, 3, 7, 0.1), ({}, torch.clone, rows)),
+        (getattr(stock, IN_BATCH)(False, True, 2, 7, 0.1), ({}, torch.clone, rows)),
+    ]:
+        for ours, expected in zip(
+            *(value_and_gradient(loss, *inputs) for loss in (counterpart(theirs), theirs)), strict=True
+        ):
+            assert_near(ours, expected)
+    clamping = getattr(dl, IN_BATCH)(clamp_scores=True), getattr(stock, IN_BATCH)()
+    for ours, expected in zip(
+        *(value_and_gradient(loss, {}, torch.clone, rows[:18] * 2) for loss in clamping), strict=True
+    ):
+        assert_near(ours, expected)
+    assert_near(
+        dl.losses.masked_token_with_zero(bert_inputs[2], batch["loss_mask"]),
+        stock.masked_token_with_zero(bert_inputs[2], batch["loss_mask"]),
+    )
+    orders = bert_inputs[3], batch["is_random"]
+    assert_near(dl.losses.sentence_order_prediction_loss(*orders), stock.sentence_order_prediction_loss(*orders))
+
+
+def test_the_same_as_nemo_where_nemo_is_right(megatron_ranks):
+    megatron_ranks(1, same_as_nemo)
+
+
+def gathered_gradient():
+    parallel_state.initialize_model_parallel()
+    torch.manual_seed(dist.get_rank())
+    rows = F.normalize(torch.randn(6, 8), dim=-1)
+    local, true, theirs = (
+        value_and_gradient(
+            getattr(module, IN_BATCH)(global_in_batch_negatives=True, backprop_type=kind), {}, torch.clone, rows
+        )
+        for module, kind in [(dl, "local"), (dl, "global"), (stock, "local")]
+    )
+    assert_near(local[0], theirs[0])
+    assert_near(local[2], true[2])
+    assert_near(local[2], 2 * theirs[2])
+    losses = [torch.tensor(float(dist.get_rank())), torch.tensor([3.0])]
+    assert dl.losses.average_losses_across_data_parallel_group(losses).tolist() == [0.5, 3]
+
+
+def test_nemos_local_gradient_is_one_dp_th_of_ours(megatron_ranks):
+    megatron_ranks(2, gathered_gradient)
+
+
+def sliced_pooling():
+    parallel_state.initialize_model_parallel(context_parallel_size=2)
+    with pytest.raises(ValueError, match="pools one rank's slice"):
+        dl.HardNegativeRankingLoss().forward({}, torch.randn(3, 4))
+
+
+def test_pooling_one_slice_is_refused(megatron_ranks):
+    megatron_ranks(2, sliced_pooling)

@@ -1,0 +1,237 @@
+"""The step's gradient equals that of one process computing the plain formula."""
+
+import logging
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from nemo.collections import llm
+from nemo.collections.llm.gpt.model.base import local_layer_spec
+from torch.utils.data import default_collate
+
+from nemo_distloss import DistLoss, MaskedTokenLossReduction
+from nemo_distloss.cpu.lora import LoRA
+from nemo_distloss.losses import Loss
+from nemo_distloss.megatron.head import language_model
+from tests import dense, dense_models
+from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
+from tests.parity import assert_exact, errors, layout_id, whole
+
+SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
+PER_TOKEN, TIED = {"calculate_per_token_loss": True}, {"share_embeddings_and_output_weights": True}
+LAYOUTS = [
+    {"mbs": 1},
+    {"mbs": 8, **TIED},
+    {"dp": 2, "mbs": 2},
+    {"dp": 2, **PER_TOKEN, **TIED},
+    {"dp": 2, "ddp": {"average_in_collective": True, **SHARDED}},
+    {"dp": 2, "ddp": SHARDED, **PER_TOKEN, **TIED},
+    {"dp": 2, "sampler": "batch"},
+    {"tp": 2, "transformer_layer_spec": local_layer_spec},
+    {"tp": 2, "sp": True, "mbs": 2, **TIED},
+    {"pp": 2, **TIED},
+    {"pp": 2, "vp": 2, **PER_TOKEN},
+    {"pp": 2, "vp": 2, **TIED},
+    {"cp": 2, "mbs": 4},
+    {"cp": 2, **PER_TOKEN},
+    {"tp": 2, "sp": True, "cp": 2, "ddp": {"average_in_collective": True}},
+    {"dp": 2, "pp": 2, "ddp": SHARDED, **PER_TOKEN, **TIED},
+]
+
+
+def distloss(*args, **kwargs):
+    return [DistLoss(*args, **kwargs)]
+
+
+def logits_of(weights, batch):
+    return dense_models.llama(weights, batch["tokens"])[0][..., :VOCABULARY]
+
+
+def token_mean(weights, samples=None, **options):
+    batch = default_collate(samples or text_samples())
+    return dense.cross_entropy(logits_of(weights, batch), batch["labels"], token_weights=batch["loss_mask"], **options)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+def test_the_gradient_is_exact(megatron_ranks, layout):
+    assert_exact(run(megatron_ranks, layout, partial(distloss, fused_head=True)), token_mean)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2, "sp": True}, {"tp": 2, "parallel_output": False}], ids=layout_id)
+def test_from_logits(megatron_ranks, layout):
+    assert_exact(run(megatron_ranks, layout, partial(distloss, fused_head=False)), token_mean)
+
+
+def test_stock_nemo_fails_the_same_check(megatron_ranks):
+    loss_error, gradient_error = errors(run(megatron_ranks, {"dp": 2}, list, vocab_size=VOCABULARY), token_mean)
+    assert loss_error < 1e-5  # it logs the right loss
+    assert gradient_error > 0.1  # and trains on another
+
+
+def test_bf16_adds_the_heads_gradient_in_fp32(megatron_ranks):
+    results = run(megatron_ranks, {"mbs": 8, "bf16": True}, partial(distloss, fused_head=True))
+    assert_exact(results, token_mean, 0.05)
+    grad = whole(results, "grads")["output_layer.weight"]
+    assert not torch.equal(grad, grad.bfloat16().double())
+
+
+def smoothed_per_sequence():
+    return [DistLoss(MaskedTokenLossReduction(label_smoothing=0.1, z_loss=0.01, average="sequence"))]
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2, "cp": 2}, {"tp": 2, **PER_TOKEN}], ids=layout_id)
+def test_options_and_metrics(megatron_ranks, layout):
+    def sequence_mean(weights):
+        counted = [sample for sample in text_samples() if sample["loss_mask"].any()]
+        return sum(token_mean(weights, [s], label_smoothing=0.1, z_loss=0.01) for s in counted) / len(counted)
+
+    results, batch = run(megatron_ranks, layout, smoothed_per_sequence), default_collate(text_samples())
+    assert_exact(results, sequence_mean)
+    weights = whole(results, "weights")
+    right = logits_of(weights, batch).argmax(-1) == batch["labels"]
+    assert results[0].logged["accuracy"] == pytest.approx(right[batch["loss_mask"] > 0].double().mean().item())
+    assert results[0].logged["perplexity"] == pytest.approx(math.exp(token_mean(weights)), 1e-5)
+
+
+def keeping_the_last_batch():
+    return [DistLoss(MaskedTokenLossReduction(val_drop_last=False))]
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2, "mbs": 2}, {"pp": 2}, {"cp": 2, "sampler": "batch"}], ids=layout_id)
+def test_validation_is_exact_with_a_partial_last_batch(megatron_ranks, layout):
+    results = run(megatron_ranks, layout, keeping_the_last_batch, held_out=text_samples(13))
+    expected = token_mean(whole(results, "weights"), text_samples(13)).item()
+    assert [result.logged["val_loss"] for result in results] == pytest.approx([expected] * 2, 1e-6)
+
+
+class OwnLossModel(llm.GPTModel):
+    @property
+    def training_loss_reduction(self):
+        self._training_loss_reduction = self._training_loss_reduction or MaskedTokenLossReduction()
+        return self._training_loss_reduction
+
+
+def without_callback(per_token):
+    with pytest.warns(Warning) as caught:  # noqa: PT030
+        result = one_step(
+            list,
+            partial(llama, OwnLossModel),
+            calculate_per_token_loss=per_token,
+            vocab_size=VOCABULARY,
+            cross_entropy_loss_fusion=False,
+        )
+    assert sum("mean of micro-batch means" in str(warning.message) for warning in caught) == (not per_token)
+    return result
+
+
+@pytest.mark.parametrize("per_token", [True, False])
+def test_without_the_callback_it_is_exact_or_warns_once(megatron_ranks, per_token):
+    assert (errors(megatron_ranks(2, without_callback, per_token), token_mean)[1] < 1e-5) == per_token
+
+
+class CappedLayer(ColumnParallelLinear):
+    def forward(self, *args, **kwargs):
+        logits, bias = super().forward(*args, **kwargs)
+        return 2 * torch.tanh(logits / 2), bias
+
+
+class CappedModel(llm.GPTModel):
+    def configure_model(self, vp_stage=None):
+        super().configure_model(vp_stage)
+        language_model(self).output_layer.__class__ = CappedLayer
+
+
+def with_an_obstacle(reason, **settings):
+    with pytest.raises(ValueError, match=f"fused_head=True is not possible here: .*{reason}"):
+        one_step(partial(distloss, fused_head=True), **settings)
+    lines, logger = [], logging.getLogger("nemo_distloss")
+    logger.addFilter(lambda record: lines.append(record.getMessage()))
+    result = one_step(distloss, **settings)
+    logger.filters.clear()
+    assert [reason in line for line in lines] == [True]
+    return result
+
+
+def test_a_subclassed_output_layer_works_from_logits(megatron_ranks):
+    results = megatron_ranks(1, with_an_obstacle, "CappedLayer", model=partial(llama, CappedModel))
+    assert_exact(results, partial(token_mean, softcap=2.0))
+
+
+def unchanged_model(model):
+    core, batch = language_model(model), default_collate(text_samples(2))
+    inputs = batch["tokens"], batch["position_ids"], batch["attention_mask"]
+    return core(*inputs).detach(), core(*inputs, labels=batch["labels"]).shape, list(model.state_dict())
+
+
+def test_the_model_is_left_as_it_was(megatron_ranks):
+    (ours,), (stock,) = (run(megatron_ranks, {}, callbacks, after=unchanged_model) for callbacks in (distloss, list))
+    assert torch.equal(ours.extra[0], stock.extra[0])
+    assert ours.extra[1:] == stock.extra[1:]
+
+
+class Advantage(Loss):
+    """Reads a key for each token and one for each sequence, neither of which NeMo's data step keeps."""
+
+    batch_keys = ("labels", "loss_mask", "bonus", "advantage")
+
+    def counts(self, batch):
+        return {"policy": batch["loss_mask"].sum()}
+
+    def terms(self, batch, output):
+        log_probs = output.token_log_probs(batch["labels"]).log_probs
+        return {"policy": -(log_probs * (batch["bonus"] + batch["advantage"][:, None]) * batch["loss_mask"]).sum()}
+
+
+def test_the_keys_that_a_loss_names_are_kept(megatron_ranks):
+    samples = [s | {"bonus": torch.rand(LENGTH), "advantage": torch.rand(())} for s in text_samples()]
+    batch = default_collate(samples)
+
+    def expected(weights):
+        scale = (batch["bonus"] + batch["advantage"][:, None]) * batch["loss_mask"]
+        losses = dense.cross_entropy(logits_of(weights, batch), batch["labels"], reduction="none")
+        return (losses * scale).sum() / batch["loss_mask"].sum()
+
+    assert_exact(run(megatron_ranks, {"cp": 2, "mbs": 2}, partial(distloss, Advantage()), samples=samples), expected)
+
+
+def not_finite():
+    samples = [s | {"bonus": torch.full((LENGTH,), math.nan), "advantage": torch.ones(())} for s in text_samples()]
+    with pytest.raises(FloatingPointError, match="step 0 is not finite: policy = nan"):
+        one_step(partial(distloss, Advantage()), samples=samples)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(megatron_ranks):
+    megatron_ranks(1, not_finite)
+
+
+def lora():
+    return [DistLoss(), LoRA(dim=4, alpha=4)]
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2}, {"tp": 2}], ids=layout_id)
+def test_lora_on_packed_sequences(megatron_ranks, layout):
+    cuts = [3, 5, 8, 13, 2, 9, 11, 6]
+    packed = [  # as NeMo's packed fine-tuning dataset lays them out
+        sample | {"cu_seqlens": torch.tensor([0, cut, LENGTH, -1]).int(), "cu_seqlens_argmin": torch.tensor([3]),
+                  "max_seqlen": torch.tensor([max(cut, LENGTH - cut)]).int(), "attention_mask": torch.tensor(1)}
+        for sample, cut in zip(text_samples(), cuts, strict=True)
+    ]  # fmt: skip
+
+    def expected(weights):
+        parts = [
+            {key: sample[key][part] for key in ("tokens", "labels", "loss_mask")}
+            for sample, cut in zip(packed, cuts, strict=True)
+            for part in (slice(cut), slice(cut, None))
+        ]
+        return sum(token_mean(weights, [p], reduction="sum") for p in parts) / sum(p["loss_mask"].sum() for p in parts)
+
+    results = run(megatron_ranks, layout, lora, samples=packed, sampler="batch")
+    assert_exact(results, expected, trained=lambda key: "adapter" in key)
+
+
+def test_an_unknown_loss_is_refused():
+    with pytest.raises(TypeError, match="no counterpart of function"):
+        DistLoss(F.cross_entropy)
