@@ -1,0 +1,85 @@
+"""Turns a preference record, in any of the usual shapes, into the text of a prompt and of two answers."""
+
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from nemo_distloss.data.records import Record
+
+Message = dict[str, str]
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{{ eos_token if loop.last and message.role == 'assistant' else '\n\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+class Pair(NamedTuple):
+    prompt: str
+    answers: list[str]  # chosen, rejected
+    templated: bool  # the text already has its special tokens
+
+
+def _messages(record: Record, value: Any, name: str, role: str) -> list[Message]:
+    if isinstance(value, str):
+        return [{"role": role, "content": record.text(value, name)}]
+    messages = []
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict):
+            raise record.error(f"{name} must be a string, a message or a list of messages, got {str(value)[:60]}")
+        message = Record(item, record.source, record.line)
+        speaker = record.text(message.require("role", "from"), f"a role in {name}").strip().lower()
+        if speaker not in _ROLES:
+            raise record.error(f"{name} has the role {speaker!r}, which is none of {', '.join(_ROLES)}")
+        content = record.text(message.require("content", "value"), f"a message in {name}")
+        messages.append({"role": _ROLES[speaker], "content": content})
+    return messages
+
+
+def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
+    chosen, rejected = (_messages(record, value, repr(name), "assistant") for name, value in answers.items())
+    shared = 0  # many sets repeat the prompt at the start of both answers
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    given = [] if prompt is None else _messages(record, prompt, "the prompt", "user")
+    repeated = any(message["role"] == "user" for message in chosen[:shared]) and (
+        isinstance(prompt, str) or chosen[: len(given)] == given
+    )
+    context = chosen[:shared] if repeated else given + chosen[:shared]
+    if not context:
+        raise record.error(
+            "there is no 'prompt' or 'conversations', and the answers do not start with the same messages"
+        )
+    if (system := record.get("system")) and context[0]["role"] != "system":
+        context = _messages(record, system, "'system'", "system") + context
+    for name, answer in zip(answers, (chosen[shared:], rejected[shared:]), strict=True):
+        if [message["role"] for message in answer] != ["assistant"] or not answer[0]["content"].strip():
+            raise record.error(f"after the prompt, {name!r} must be one message by the assistant that is not empty")
+    return context, [chosen[shared:], rejected[shared:]]
+
+
+def read_pair(record: Record, tokenizer: Any) -> Pair:
+    """Three strings are taken as they are. Messages go through the tokenizer's chat template."""
+    prompt = record.get("conversations") or record.get("prompt")
+    answers = {name: record.require(name) for name in ("chosen", "rejected")}
+    if all(isinstance(answer, str) for answer in answers.values()) and not isinstance(prompt, list | dict):
+        for name, answer in answers.items():
+            if not answer.strip():
+                raise record.error(f"{name!r} is empty, so there is no answer to score")
+        texts = [record.text(answer, repr(name)) for name, answer in answers.items()]
+        return Pair(record.text(record.require("prompt"), "'prompt'"), texts, templated=False)
+
+    context, replies = _conversation(record, prompt, answers)
+    options = {"tokenize": False, "chat_template": None if tokenizer.chat_template else PLAIN_TEMPLATE}
+    try:
+        start = tokenizer.apply_chat_template(context, add_generation_prompt=True, **options)
+        wholes = [tokenizer.apply_chat_template(context + reply, **options) for reply in replies]
+    except TemplateError as error:
+        raise record.error(f"the chat template refuses this conversation: {error}") from None
+    if not all(whole.startswith(start) for whole in wholes):
+        raise record.error(
+            "the chat template writes the prompt differently once it is answered, so it cannot be masked"
+        )
+    return Pair(start, [whole[len(start) :] for whole in wholes], templated=True)

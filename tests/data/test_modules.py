@@ -1,0 +1,129 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from nemo_distloss.data.corpus import BertData, TextData
+from nemo_distloss.data.preference import PreferenceData
+from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.triplets import TripletData
+
+TOKENIZER = Tokenizer()
+USER, YES, NO = (
+    {"role": role, "content": text} for role, text in [("user", "Well?"), ("assistant", "Yes"), ("assistant", "No")]
+)
+
+
+def module(kind, tmp_path, content, seq_length=64, tokenizer=TOKENIZER, **options):
+    path = tmp_path / ("data.txt" if isinstance(content, str) else "data.jsonl")
+    path.write_text(content if isinstance(content, str) else "\n".join(map(json.dumps, content)))
+    data = kind(
+        tokenizer, str(path), seq_length, validation_fraction=0, cache_dir=str(tmp_path / "cache"), options=options
+    )
+    data.setup("fit")
+    return data
+
+
+def test_text_is_tokenised_once_and_every_token_is_a_label(tmp_path, monkeypatch):
+    data = module(TextData, tmp_path, [{"text": "héllo"}, {"text": "world"}], seq_length=8)
+    batch = data.collate([data.sample(index) for index in range(data.num_samples())])
+    assert TOKENIZER.ids_to_text(batch["labels"][batch["loss_mask"] > 0]) == "éllo<|eos|>world<|eos|>"
+    monkeypatch.setattr(TextData, "tokenise", None)
+    assert isinstance(data.load().tokens, np.memmap)
+    assert len(pickle.dumps(data.store)) < 500
+
+
+def test_a_bert_sample_depends_on_the_seed_and_its_index(tmp_path):
+    text = "".join(f"Line {number}.\n" for number in range(100, 200))
+    data = module(BertData, tmp_path, text, mask_probability=0.15)
+    forwards, backwards = [data.sample(i) for i in range(60)], [data.sample(i) for i in reversed(range(60))][::-1]
+    assert all(map(torch.equal, data.collate(forwards).values(), data.collate(backwards).values()))
+    for sample in forwards:
+        first, second, _ = TOKENIZER.ids_to_text(sample["labels"][1:]).split("<|sep|>")
+        assert (first > second) == sample["is_random"]
+        assert (second + first if sample["is_random"] else first + second) in text.replace("\n", " ")
+        assert torch.equal(sample["text"] * (1 - sample["loss_mask"]), sample["labels"] * (1 - sample["loss_mask"]))
+    assert 20 < sum(sample["is_random"] for sample in forwards) < 40
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": [USER], "chosen": [YES], "rejected": [NO]},
+        {"prompt": [USER], "chosen": "Yes", "rejected": "No"},
+        {"chosen": [USER, YES], "rejected": [USER, NO]},
+        {"prompt": "Well?", "chosen": [USER, YES], "rejected": [USER, NO]},
+        {
+            "conversations": [{"from": "human", "value": "Well?"}],
+            "chosen": {"from": "gpt", "value": "Yes"},
+            "rejected": {"from": "gpt", "value": "No"},
+        },
+    ],
+    ids=range(5),
+)
+def test_conversations_in_every_shape(tmp_path, record):
+    data = module(PreferenceData, tmp_path, [record], packed=False)
+    batch = data.collate([data.sample(0)])
+    answers = [
+        TOKENIZER.ids_to_text(labels[mask > 0])
+        for labels, mask in zip(batch["labels"], batch["loss_mask"], strict=True)
+    ]
+    assert answers == [" Yes<|eos|>", " No<|eos|>"]
+    assert TOKENIZER.ids_to_text(batch["tokens"][0]) == "User: Well?\n\nAssistant: Yes"
+
+
+def test_the_tokenizers_own_chat_template(tmp_path):
+    tokenizer = Tokenizer()
+    tokenizer.tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ '[' if add_generation_prompt }}"
+    )
+    sample = module(
+        PreferenceData, tmp_path, [{"chosen": [USER, YES], "rejected": [USER, NO]}], tokenizer=tokenizer
+    ).sample(0)
+    assert [tokenizer.ids_to_text(ids) for ids in (sample.prompt, *sample.answers)] == ["[Well?][", "Yes]", "No]"]
+
+
+def test_truncation_is_reported_and_references_are_read(tmp_path):
+    short = {"prompt": "p", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.25, "ref_rejected_logps": -3}
+    data = module(
+        PreferenceData, tmp_path, [short, short | {"prompt": "p" * 99}, short | {"chosen": "a" * 99}], packed=False
+    )
+    assert [note.split(", ")[1] for note in data.store.notes] == [
+        "1 of 3 pairs lost the start of the prompt (line 2).",
+        "1 of 3 pairs lost the end of an answer (line 3).",
+    ]
+    assert data.collate([data.sample(1), data.sample(2)])["tokens"].shape == (4, 64)
+    assert data.own_reference().tolist() == [[-1.25, -3]] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"chosen": " "}, "'chosen' is empty"),
+        ({"rejected": None}, "there is no 'rejected'"),
+        ({"chosen": [USER]}, ".*one message by the assistant"),
+        ({"chosen": 3}, "'chosen' must be"),
+        ({"prompt": [USER | {"role": "usr"}]}, "the prompt has the role 'usr'"),
+    ],
+)
+def test_a_malformed_pair_is_named_by_its_line(tmp_path, change, message):
+    good = {"prompt": "p", "chosen": "a", "rejected": "b"}
+    with pytest.raises(ValueError, match=f"line 2: {message}"):
+        module(PreferenceData, tmp_path, [good, good | change])
+    assert not any(path.is_dir() for path in (tmp_path / "cache").iterdir())
+
+
+def test_triplets_as_three_libraries_write_them(tmp_path):
+    content = [
+        {"query": "q", "pos_doc": "p", "neg_doc": ["n"]},
+        {"query": "q", "pos": ["p"], "neg": ["n"], "pos_scores": [1]},
+        {"anchor": "q", "positive": "p", "negative": "n"},
+        {"anchor": "q", "positive": "other", "negative_2": "m", "negative_1": "n"},
+    ]
+    data = module(TripletData, tmp_path, content, num_hard_negatives=2)
+    batch = data.collate([data.sample(index) for index in range(4)])
+    assert TOKENIZER.ids_to_text(batch["input_ids"][:, 0]) == "qpn<|pad|>" * 3 + "qonm"
+    assert batch["negative_mask"].tolist() == [[True, False]] * 3 + [[True, True]]
+    assert (batch["positive_ids"] == batch["positive_ids"][0]).tolist() == [True, True, True, False]
