@@ -1,0 +1,1 @@
+"""Hydra config groups. This file lets Hydra find them inside an installed package."""

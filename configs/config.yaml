@@ -1,0 +1,9 @@
+# Every key, its type and its default are in recipes/schema.py. The files here only differ from those.
+defaults:
+  - model: tiny
+  - loss: masked_token
+  - data: text
+  - parallel: single
+  - trainer: small
+  - recipe: gpt
+  - _self_

@@ -1,0 +1,1 @@
+name: masked_token

@@ -1,0 +1,2 @@
+# The shape comes from the source. Giving model.source selects this file by itself.
+source: ???

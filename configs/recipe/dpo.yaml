@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /loss: dpo
+  - override /data: pairs
+recipe: dpo
+out_dir: runs/dpo

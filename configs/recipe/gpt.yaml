@@ -1,0 +1,3 @@
+# @package _global_
+recipe: gpt
+out_dir: runs/gpt

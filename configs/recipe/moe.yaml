@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model: moe_top2
+recipe: moe
+out_dir: runs/moe

@@ -1,0 +1,9 @@
+accelerator: gpu
+precision: bf16
+distributed_optimizer: true
+max_steps: 100000
+checkpoint_interval: 1000
+lr: 3.0e-4
+min_lr: 3.0e-5
+warmup_steps: 2000
+weight_decay: 0.1

@@ -1,0 +1,98 @@
+"""``nemo-distloss bench``: time and extra peak memory of forward plus backward, beside the peers.
+
+Each case runs in a fresh process, so that none inherits another's heap or Megatron's state.
+"""
+
+import importlib
+import importlib.util
+import sys
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import torch
+
+from nemo_distloss._checks import check_choice, check_count
+from nemo_distloss.cli.bench.measure import measure
+from nemo_distloss.cli.launch import launch
+from nemo_distloss.cli.table import describe, table
+from nemo_distloss.cli.world import join_world, local_device
+
+
+class Entry(NamedTuple):
+    function: str  # module.function
+    needs: str = "torch"  # a package, or "gpu"
+    ranks: int = 1
+
+
+CASES = {
+    "cross_entropy": Entry("softmax.cross_entropy"),
+    "cross_entropy_tp2": Entry("softmax.cross_entropy", ranks=2),
+    "linear_cross_entropy": Entry("softmax.linear_cross_entropy"),
+    "linear_cross_entropy_shard": Entry("softmax.linear_cross_entropy_shard", "gpu"),
+    "linear_cross_entropy_ignored": Entry("softmax.linear_cross_entropy_ignored"),
+    "linear_token_log_probs": Entry("softmax.linear_token_log_probs"),
+    "linear_long": Entry("softmax.linear_long"),
+    "sequence_log_probs": Entry("softmax.sequence_log_probs"),
+    "hard_negative": Entry("ranking.hard_negative", "nemo"),
+    "in_batch": Entry("ranking.in_batch", "nemo"),
+    "in_batch_large": Entry("ranking.in_batch_large"),
+    "moe_8": Entry("experts.moe_8", "megatron"),
+    "moe_64": Entry("experts.moe_64", "megatron"),
+    "nemo_step": Entry("training.nemo_step", "nemo"),
+}
+
+
+def _missing(entry: Entry) -> str | None:
+    gpus = torch.cuda.device_count()
+    if entry.needs == "gpu" and not gpus:
+        return "a GPU"
+    if 0 < gpus < entry.ranks:
+        return f"{entry.ranks} GPUs"
+    return None if entry.needs == "gpu" or importlib.util.find_spec(entry.needs) else entry.needs
+
+
+def bench_rank(name: str, shrink: int, rounds: int) -> dict[str, Any]:
+    module, _, function = CASES[name].function.partition(".")
+    make = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    if module == "training":  # NeMo sets up its own world, and the loop
+        return make(shrink, rounds)
+    join_world()
+    torch.manual_seed(0)
+    return measure(make(local_device(), shrink), rounds, local_device())
+
+
+def _format(result: dict[str, Any]) -> str:
+    ours = result["rows"][0]["ms"]
+    rows = [
+        (row["name"], f"{row['ms']:,.1f}", f"{row['ms'] / ours:.2f}", f"{row['mib']:,.0f}") for row in result["rows"]
+    ]
+    note = f"\n(the gradients are {result['gradients']:,.0f} MiB)" if result["gradients"] else ""
+    return f"\n{result['title']}\n{table([('', 'ms', 'x first', 'extra MiB'), *rows])}{note}"
+
+
+def run(options: Namespace) -> int:
+    if options.list:
+        print("\n".join(CASES))
+        return 0
+    check_count("--rounds", options.rounds)
+    check_choice("--shrink", options.shrink, (1, 2, 4, 8, 16, 32))
+    if not (torch.cuda.is_available() or sys.platform == "linux"):
+        raise ValueError("on a CPU, bench reads peak memory from /proc, which only Linux has")
+    for name in options.cases:
+        check_choice("a case", name, CASES)
+        if missing := _missing(CASES[name]):
+            raise ValueError(f"{name} needs {missing}")
+    draw = importlib.import_module(f"{__name__}.plot").plot if options.plot else None  # fails now, if it must
+    setting, results = describe(torch.device("cuda" if torch.cuda.is_available() else "cpu")), []
+    print(f"{setting}\nForward plus backward: the median of {options.rounds} interleaved rounds.", flush=True)
+    for name in options.cases or CASES:
+        if missing := _missing(CASES[name]):
+            print(f"\n{name} is left out: it needs {missing}.", flush=True)
+            continue
+        results.append(
+            launch(bench_rank, {"name": name, "shrink": options.shrink, "rounds": options.rounds}, CASES[name].ranks)
+        )
+        print(_format(results[-1]), flush=True)
+    if draw:
+        draw(results, setting.splitlines()[-1], options.plot)
+    return 0

@@ -1,0 +1,110 @@
+"""Times contenders in turn within one process, and measures their memory in a round that is not timed."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+MIB = 2**20
+Contender = Callable[[], Sequence[Tensor]]  # runs forward and backward, and returns the result and the gradients
+
+
+@dataclass
+class Case:
+    title: str
+    contenders: dict[str, Contender]  # the first is ours, with which the others must agree
+    floors: dict[str, Callable[[], object]] = field(default_factory=dict)
+    gradients: Sequence[Tensor] = ()  # the inputs whose gradients any contender must hold
+    tolerance: float = 1e-3
+    prepare: Callable[[], object] = lambda: None  # before each run, for contenders that overwrite their input
+    timed: bool = True
+
+
+def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Contender:
+    def run() -> Sequence[Tensor]:
+        loss = function(*inputs)
+        return loss.detach(), *torch.autograd.grad(loss, inputs)
+
+    return run
+
+
+def _resident(name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[list[float]]:
+    """Afterwards, the list holds the block's peak above what was in use before it, in MiB."""
+    result: list[float] = []
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield result
+        result.append((torch.cuda.max_memory_allocated() - before) / MIB)
+    else:
+        ctypes.CDLL(None).malloc_trim(0)  # otherwise heap that is merely reused would hide the peak
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+        yield result
+        result.append((_resident("VmHWM") - before) / MIB)
+
+
+def _milliseconds(run: Callable[[], object], device: torch.device) -> float:
+    if dist.get_world_size() > 1:
+        dist.barrier()
+    if device.type == "cuda":
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        begin.record()
+        run()
+        end.record()
+        end.synchronize()
+        return begin.elapsed_time(end)
+    start = time.perf_counter()
+    run()
+    return (time.perf_counter() - start) * 1e3
+
+
+def _check_agreement(case: Case) -> None:
+    """This also warms every contender up."""
+    expected: list[Tensor] = []
+    for name, contender in case.contenders.items():
+        case.prepare()
+        results = [result.detach().float().clone() for result in contender()]
+        expected = expected or results
+        for actual, wanted in zip(results, expected, strict=False):
+            error = ((actual.view_as(wanted) - wanted).norm() / wanted.norm()).item()
+            if not error <= case.tolerance:
+                raise ValueError(f"{case.title}: {name} disagrees with nemo_distloss, by a relative {error:.1e}")
+
+
+def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Any]:
+    everyone: dict[str, Callable[[], object]] = {**case.contenders, **case.floors}
+    times: dict[str, list[float]] = {name: [] for name in everyone}
+    if case.timed:
+        _check_agreement(case)
+        for floor in case.floors.values():
+            floor()
+        for _ in range(rounds):
+            for name, run in everyone.items():
+                case.prepare()
+                times[name].append(_milliseconds(run, device))
+    rows = []
+    for name, run in everyone.items():
+        case.prepare()
+        with peak_memory(device) as peak:
+            once = _milliseconds(run, device)
+        rows.append(
+            {"name": name, "ms": statistics.median(times[name] or [once]), "mib": peak[0], "floor": name in case.floors}
+        )
+    return {"title": case.title, "rows": rows, "gradients": sum(x.nbytes for x in case.gradients) / MIB}

@@ -1,0 +1,77 @@
+"""``nemo-distloss check``: proves a layout exact against the dense fp64 formulas."""
+
+import math
+import os
+from argparse import Namespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nemo_distloss.cli.check.layout import Layout
+from nemo_distloss.cli.check.ops import check_ops
+from nemo_distloss.cli.launch import is_a_rank, launch
+from nemo_distloss.cli.table import describe, table
+from nemo_distloss.cli.world import join_world, local_device
+
+
+def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool) -> dict[str, Any]:
+    layout, device = Layout(**sizes), local_device()
+    if loss is None:
+        join_world()
+        rows, verdict = check_ops(layout, device), None
+    else:
+        from nemo_distloss.cli.check.schedule import check_loss
+
+        rows, verdict = check_loss(loss, layout, per_token, callback)
+    worst = torch.tensor([row[1:] for row in rows], device=device).nan_to_num(math.inf, math.inf)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    lines, failures = [("", "value", "gradient", "limit", "")], 0
+    for (name, *_), (value, gradient, limit) in zip(rows, worst.tolist(), strict=True):
+        failures += max(value, gradient) > limit
+        lines.append(
+            (
+                name,
+                f"{value:.1e}",
+                f"{gradient:.1e}",
+                f"{limit:.0e}",
+                "ok" if max(value, gradient) <= limit else "MISMATCH",
+            )
+        )
+    summary = f"{failures} of {len(rows)} rows do not match." if failures else f"All {len(rows)} rows match."
+    title = f"{layout} on {dist.get_backend()}. Relative errors, the worst of any rank:"
+    dist.destroy_process_group()
+    return {
+        "text": "\n".join([describe(device), title, "", table(lines), "", verdict or summary]),
+        "failed": failures > 0,
+    }
+
+
+def run(options: Namespace) -> int:
+    if options.loss is None and (options.per_token or options.no_callback or options.pp > 1):
+        raise ValueError("--pp, --per-token and --no-callback concern Megatron's schedule, so they need --loss")
+    if options.loss is not None and options.ep > 1:
+        raise ValueError("--loss runs a model without experts, so it takes no --ep")
+    sizes = {name: getattr(options, name) for name in ("tp", "cp", "pp", "ep")}
+    ranks = int(os.environ.get("WORLD_SIZE", "1")) if is_a_rank() else None
+    model_ranks = max(1, options.tp * options.cp * options.pp)
+    if options.dp is None:  # the ranks that are left, or as few as the experts need
+        options.dp = max(1, ranks // model_ranks) if ranks else options.ep // math.gcd(options.ep, options.cp)
+    layout = Layout(dp=options.dp, **sizes)
+    arguments = {
+        "sizes": vars(layout),
+        "loss": options.loss,
+        "per_token": options.per_token,
+        "callback": not options.no_callback,
+    }
+    if ranks is None:
+        if 0 < torch.cuda.device_count() < layout.ranks:
+            raise ValueError(f"{layout} needs {layout.ranks} GPUs; for CPU ranks, set CUDA_VISIBLE_DEVICES to nothing")
+        result = launch(check_rank, arguments, layout.ranks)
+    elif ranks != layout.ranks:
+        raise ValueError(f"{layout} needs {layout.ranks} ranks, and {ranks} were started")
+    else:
+        result = check_rank(**arguments)
+    if os.environ.get("RANK", "0") == "0":
+        print(result["text"])
+    return int(result["failed"])

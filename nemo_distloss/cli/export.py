@@ -1,0 +1,29 @@
+"""``nemo-distloss export``: a run's last checkpoint as a folder for transformers."""
+
+import warnings
+from argparse import Namespace
+from pathlib import Path
+
+from nemo_distloss._environment import import_megatron, require_nemo
+from nemo_distloss.recipes import runs
+
+
+def run(options: Namespace) -> int:
+    source, folder = Path(options.run), Path(options.folder)
+    record, checkpoint = runs.read_record(source), runs.last_checkpoint(source)
+    if checkpoint is None:
+        raise ValueError(f"the run in {source} has no whole checkpoint yet")
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty")
+    require_nemo()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of Transformer Engine and Apex
+        import_megatron()  # the checkpoint's index names its classes
+    from transformers import AutoTokenizer
+
+    from nemo_distloss.hub.export import export
+
+    tokenizer = AutoTokenizer.from_pretrained(source / "tokenizer")
+    export(checkpoint / "weights", record["model"], tokenizer, record["data"]["seq_length"], folder)
+    print(f"Wrote the model after {runs.step_of(checkpoint) + 1} steps to {folder}.")
+    return 0

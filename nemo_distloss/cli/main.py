@@ -1,0 +1,62 @@
+"""``nemo-distloss train | check | bench | export``. Each command imports what it needs when it runs."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from nemo_distloss import __version__
+
+# What a person can put right. Anything else is a fault of ours or of a library, and keeps its traceback.
+USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemo-distloss", description="Exact losses for Megatron-Core and NeMo 2.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command")
+
+    train = commands.add_parser("train", help="run a recipe; the same command resumes it")
+    train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as recipe=moe parallel.dp=2 out_dir=DIR")
+    train.add_argument("--config", metavar="FILE", help="a YAML file with the same keys, and Hydra's defaults list")
+    train.add_argument("--print-config", action="store_true", help="print every key's value, and stop")
+
+    check = commands.add_parser("check", help="compare the ops and losses with the dense fp64 formula at a layout")
+    for name in ("tp", "cp", "pp", "ep"):
+        check.add_argument(f"--{name}", type=int, default=1)
+    check.add_argument("--dp", type=int, help="default: 1, or under torchrun the ranks that are left")
+    check.add_argument("--loss", metavar="IMPORT.PATH", help="check this MegatronLossReduction or Loss instead")
+    check.add_argument("--per-token", action="store_true", help="with --loss: set calculate_per_token_loss")
+    check.add_argument("--no-callback", action="store_true", help="with --loss: run one of ours without DistLoss")
+
+    bench = commands.add_parser("bench", help="time and memory, beside the peers that are installed")
+    bench.add_argument("cases", nargs="*", metavar="CASE", help="default: all that can run here")
+    bench.add_argument("--list", action="store_true", help="name the cases, and stop")
+    bench.add_argument("--rounds", type=int, default=5, help="timed rounds of each contender (default: 5)")
+    bench.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the sizes by N, for a quick look")
+    bench.add_argument("--plot", metavar="FILE.png", help="draw time and memory")
+
+    export = commands.add_parser("export", help="write a run's model as a folder for transformers")
+    export.add_argument("run", metavar="OUT_DIR", help="the run's out_dir")
+    export.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser, arguments = _parser(), list(sys.argv[1:] if arguments is None else arguments)
+    options, rest = parser.parse_known_args(arguments)
+    if options.command == "train":  # overrides may stand on both sides of a flag
+        options.overrides += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if options.version or options.command is None:
+        print(__version__ if options.version else parser.format_help())
+        return 0
+    try:
+        return importlib.import_module(f"nemo_distloss.cli.{options.command}").run(options)
+    except USER_ERRORS as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

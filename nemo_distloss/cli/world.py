@@ -1,0 +1,25 @@
+"""Joins a rank of ``check`` or ``bench`` to the others: on NCCL if there are GPUs, and otherwise on gloo."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from nemo_distloss.distributed.groups import loopback_store
+
+
+def local_device() -> torch.device:
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def join_world(alone: bool = False) -> None:
+    rank, size = (0, 1) if alone else (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    store: dist.Store | None = None  # torchrun's
+    if alone:
+        store = dist.HashStore()
+    elif not dist.is_torchelastic_launched():
+        store = loopback_store(int(os.environ["MASTER_PORT"]), rank, size)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(local_device())
+        torch.set_float32_matmul_precision("highest")  # some containers switch TF32 on
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", store=store, rank=rank, world_size=size)

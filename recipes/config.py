@@ -1,0 +1,156 @@
+"""Composes a run's config from the Hydra groups, a user's file and overrides. It imports no NeMo."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_distloss import configs
+from nemo_distloss.data.text import blocks, existing_file
+from nemo_distloss.recipes.schema import RECIPES, Config
+from nemo_distloss.recipes.validate import validate
+
+_GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
+_FOLDER = Path(configs.__file__).parent
+
+
+class Setting(typing.NamedTuple):
+    key: str
+    value: Any
+    origin: str = ""  # the file and line, if it comes from one
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.origin}: {problem}" if self.origin else problem)
+
+
+def _nearest(word: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
+
+
+def _from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
+    for text in overrides:
+        key, equals, raw = text.partition("=")
+        if not equals:
+            raise ValueError(f"an override must look like key=value, got {text!r}")
+        try:
+            (override,) = OverridesParser.create().parse_overrides([f"key={raw}"])
+            value = raw if override.is_sweep_override() else override.value()
+        except HydraException:  # a path with accents or brackets, say
+            value = raw
+        yield from _flattened(key.lstrip("+"), value, "")
+
+
+def _flattened(key: str, value: Any, origin: str) -> Iterator[Setting]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flattened(f"{key}.{name}", inner, origin)
+    else:
+        yield Setting(key.strip().lower(), value, origin)
+
+
+def _from_node(node: Any, key: str, path: Path) -> Iterator[Setting]:
+    origin = f"{path}, line {node.start_mark.line + 1}"
+    if isinstance(node, yaml.MappingNode):
+        for name, child in node.value:
+            yield from _from_node(child, f"{key}.{name.value}" if key else str(name.value), path)
+    elif key.lower() == "defaults" and isinstance(node, yaml.SequenceNode):  # Hydra's way to choose from the groups
+        for entry in node.value:
+            if isinstance(entry, yaml.MappingNode):
+                for choice in _from_node(entry, "", path):
+                    yield choice._replace(key=choice.key.removeprefix("override").strip(" /"))
+            elif entry.value not in ("_self_", "config", "/config"):
+                raise ValueError(f"{origin}: defaults can only choose from {', '.join(_GROUPS)}, got {entry.value!r}")
+    elif key:
+        yield Setting(key.strip().lower(), yaml.safe_load(yaml.serialize(node)), origin)
+    else:
+        raise ValueError(f"{origin}: a config must be a mapping of keys to values")
+
+
+def _from_file(file: str | Path) -> list[Setting]:
+    path = existing_file(file)
+    try:
+        root = yaml.compose("".join(blocks(path)), yaml.SafeLoader)
+        if root is None:
+            raise ValueError(f"{path} is empty")
+        settings = list(_from_node(root, "", path))
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path}: {error}") from None
+    seen: dict[str, Any] = {}
+    for setting in settings:
+        if seen.setdefault(setting.key, setting.value) != setting.value:
+            raise setting.error(f"{setting.key} is given twice, with different values")
+    return settings
+
+
+def _compose(settings: list[Setting]) -> DictConfig:
+    choices = {}
+    if any(setting.key == "model.source" and setting.value for setting in settings):
+        choices["model"] = "pretrained"
+    for setting in settings:
+        group = setting.key.removesuffix(".name")
+        if group in _GROUPS and setting.value is not None:
+            known = sorted(file.stem for file in (_FOLDER / group).glob("*.yaml"))
+            if (choice := str(setting.value).strip().lower()) not in known:
+                raise setting.error(f"there is no {group}={setting.value}; the choices are {', '.join(known)}")
+            choices[group] = choice
+    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # the caller may be a Hydra program
+    try:
+        with hydra.initialize_config_dir(str(_FOLDER), version_base=None):
+            return hydra.compose("config", [f"{group}={choice}" for group, choice in choices.items()])
+    finally:
+        GlobalHydra.instance().hydra = outer
+
+
+def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
+    for field in dataclasses.fields(schema):
+        yield prefix + field.name
+        for inner in filter(dataclasses.is_dataclass, (field.type, *typing.get_args(field.type))):
+            yield from keys_of(typing.cast(type, inner), f"{prefix}{field.name}.")
+
+
+def schema_of(recipe: str, loss: str) -> type:
+    parts = RECIPES[recipe]
+    if loss not in parts.losses:
+        raise ValueError(f"recipe={recipe} takes loss={' or loss='.join(parts.losses)}, got loss={loss}")
+    fields = {field.name: field.type for field in dataclasses.fields(Config)}
+    fields |= {"loss": parts.losses[loss], "data": parts.data}
+    return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,))
+
+
+def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Config:
+    """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
+    settings = [*(_from_file(file) if file else []), *_from_overrides(overrides)]
+    composed = _compose(settings)
+    schema = schema_of(composed.recipe, composed.loss.name)
+    keys, setting = list(keys_of(schema)), Setting("the chosen groups", composed.recipe)
+    try:
+        config = OmegaConf.merge(OmegaConf.structured(schema), composed)
+        for setting in settings:
+            if setting.key not in keys:
+                raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
+            if setting.key.removesuffix(".name") not in _GROUPS:
+                nested = OmegaConf.create()
+                OmegaConf.update(nested, setting.key, setting.value)
+                config = OmegaConf.merge(config, nested)
+        setting = Setting("the config", "incomplete")
+        result = typing.cast(Config, OmegaConf.to_object(config))
+    except OmegaConfBaseException as error:
+        raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
+    validate(result)
+    return result
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)

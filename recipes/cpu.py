@@ -1,0 +1,59 @@
+"""Turns a recipe for GPUs, ours or NeMo's, into one for the CPU mode."""
+
+from typing import Any
+
+import fiddle as fdl
+import nemo_run as run
+from nemo.collections import llm
+from nemo.collections.llm.gpt.model import base
+from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
+
+from nemo_distloss.cpu.lora import LoRA
+from nemo_distloss.cpu.strategy import CpuStrategy
+from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.nemo.step import data_step
+from nemo_distloss.recipes.layers import gpt_layers
+
+_MODEL = {
+    "masked_softmax_fusion": False,
+    "apply_rope_fusion": False,
+    "gradient_accumulation_fusion": False,
+    "moe_grouped_gemm": False,
+    "moe_permute_fusion": False,
+    "batch_p2p_comm": False,  # on gloo, interleaved pipelines are silently wrong with it
+    "overlap_p2p_comm": False,
+}
+
+
+_REPLACED = {
+    "transformer_layer_spec": (base.default_layer_spec, gpt_layers),
+    "forward_step_fn": (base.gpt_forward_step, gpt_forward),  # NeMo's insists on an attention mask in the batch
+    "data_step_fn": (base.gpt_data_step, data_step),
+}
+
+
+def _set(config: Any, **values: Any) -> None:
+    """Set those of the arguments that ``config`` has."""
+    for name, value in values.items():
+        if isinstance(config, fdl.Buildable) and name in dir(config):
+            setattr(config, name, value)
+
+
+def on_cpu(recipe: run.Partial[Any]) -> run.Partial[Any]:
+    trainer, model = recipe.trainer, recipe.model.config
+    trainer.accelerator = "cpu"
+    fdl.update_callable(trainer.strategy, CpuStrategy)
+    # With two ranks NeMo's progress printer deadlocks, and the distributed optimizer cannot be saved.
+    _set(trainer.strategy, ckpt_async_save=False, replace_progress_bar=False)
+    _set(trainer.strategy.ddp, use_distributed_optimizer=False, overlap_param_gather=False, average_in_collective=False)
+    _set(recipe.optim.config, use_distributed_optimizer=False)
+    _set(recipe.data, num_workers=0, persistent_workers=False, pin_memory=False)
+    _set(model, **_MODEL)
+    for name, (stock, ours) in _REPLACED.items():
+        if getattr(model, name) is stock:
+            setattr(model, name, ours)
+    trainer.callbacks = [c for c in trainer.callbacks or [] if fdl.get_callable(c) is not MegatronCommOverlapCallback]
+    peft = recipe.peft if "peft" in dir(recipe) else None
+    if peft is not None and fdl.get_callable(peft) is llm.peft.LoRA:
+        fdl.update_callable(peft, LoRA)
+    return recipe

@@ -1,0 +1,128 @@
+"""A recipe's model and tokenizer: from the ``model`` group, a Hugging Face model or a NeMo checkpoint."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fiddle as fdl
+import nemo_run as run
+import torch
+from nemo.collections import llm
+from nemo.collections.llm.fn.activation import openai_gelu
+from nemo.collections.llm.gpt.model.llama import Llama31Config
+from nemo.lightning import io
+
+from nemo_distloss.cpu.specs import encoder_block
+from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.hub.families import FAMILIES, Family
+from nemo_distloss.hub.load import read_settings
+from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.nemo.step import data_step
+from nemo_distloss.recipes.layers import gpt_layers, moe_layers
+from nemo_distloss.recipes.runs import nemo_checkpoint
+from nemo_distloss.recipes.schema import RECIPES, Config, Moe
+
+_ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "openai_gelu": openai_gelu}
+
+
+class Start(NamedTuple):
+    """The model, and where its first weights come from if they are not drawn."""
+
+    model: run.Config[Any]
+    tokenizer: run.Config[Any]
+    hub_source: str | None = None
+    checkpoint: Path | None = None
+
+
+def _model(family: Family, settings: dict[str, Any]) -> run.Config[Any]:
+    settings = {**family.fixed, **settings, "activation_func": _ACTIVATIONS[family.fixed["activation_func"]]}
+    if family.model_type == "bert":
+        return run.Config(EncoderModel, run.Config(EncoderConfig, transformer_layer_spec=encoder_block, **settings))
+    kind = Llama31Config if "scale_factor" in settings else llm.GPTConfig
+    config = run.Config(kind, transformer_layer_spec=gpt_layers, apply_rope_fusion=False, **settings)
+    return run.Config(llm.GPTModel, config)
+
+
+def _moe_settings(moe: Moe) -> dict[str, Any]:
+    return {
+        "num_moe_experts": moe.num_experts,
+        "moe_router_topk": moe.top_k,
+        "moe_expert_capacity_factor": moe.capacity_factor,
+        "moe_token_drop_policy": moe.drop_policy,
+        "moe_router_pre_softmax": not moe.normalize,
+        "moe_router_score_function": moe.score_function,
+        "moe_aux_loss_coeff": moe.aux_loss,
+        "moe_z_loss_coeff": moe.z_loss or None,
+        "moe_router_enable_expert_bias": moe.expert_bias,
+        "moe_layer_freq": moe.layer_freq,
+        "moe_shared_expert_intermediate_size": moe.shared_ffn_size,
+    }
+
+
+def _from_scratch(config: Config) -> Start:
+    shape, encoder = config.model, config.model.family == "bert"
+    names = "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "rotary_base"
+    settings = {name: value for name in names if (value := getattr(shape, name)) is not None}
+    settings |= {"seq_length": config.data.seq_length, "init_method_std": shape.init_std or 0.02}
+    tied = shape.family != "llama" if shape.tie_embeddings is None else shape.tie_embeddings
+    settings |= {"share_embeddings_and_output_weights": tied} | (_moe_settings(shape.moe) if shape.moe else {})
+    model = _model(FAMILIES[str(shape.family)], settings)
+    if shape.moe:
+        model.config.transformer_layer_spec = run.Partial(moe_layers, balance_over_dp=shape.moe.balance_over_dp)
+    default = "words" if config.recipe == "embedding" else "bytes"  # a tiny model learns no retrieval from bytes
+    return Start(model, run.Config(Tokenizer, config.data.tokenizer or default, encoder=encoder))
+
+
+def _from_hub(config: Config, source: str) -> Start:
+    family, settings, vocabulary = read_settings(source)
+    if family.model_type not in RECIPES[config.recipe].families:
+        raise ValueError(f"recipe={config.recipe} cannot start from {source}, which is a {family.model_type} model")
+    return Start(_model(family, settings), run.Config(Tokenizer, config.data.tokenizer or source, vocabulary), source)
+
+
+def _from_checkpoint(config: Config, checkpoint: Path) -> Start:
+    stored = io.load_context(checkpoint, subpath="model", build=False)
+    if issubclass(fdl.get_callable(stored), EncoderModel) != (config.recipe == "embedding"):
+        raise ValueError(
+            f"recipe={config.recipe} cannot start from {checkpoint}, a {fdl.get_callable(stored).__name__}"
+        )
+    model = run.Config(fdl.get_callable(stored), fdl.cast(run.Config, stored.config))
+    if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
+        model.config.transformer_layer_spec = gpt_layers
+    for name in _RUN_SETTINGS:  # those of the run that made the checkpoint
+        if name in model.config.__arguments__:
+            delattr(model.config, name)
+    tokenizer = getattr(stored, "tokenizer", None)
+    if config.data.tokenizer is None and tokenizer is not None and fdl.get_callable(tokenizer) is Tokenizer:
+        return Start(model, fdl.cast(run.Config, tokenizer), checkpoint=checkpoint)
+    source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
+    if source is None:
+        raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
+    return Start(model, run.Config(Tokenizer, str(source), model.config.vocab_size), checkpoint=checkpoint)
+
+
+_RUN_SETTINGS = ("fp16", "bf16", "params_dtype", "pipeline_dtype", "autocast_dtype", "variable_seq_lengths")
+
+
+def start(config: Config, varying_lengths: bool = False) -> Start:
+    """With ``varying_lengths``, each micro-batch may be as long as its samples need."""
+    source = config.model.source
+    if source is None:
+        result = _from_scratch(config)
+    else:
+        checkpoint = nemo_checkpoint(Path(source))
+        result = _from_hub(config, source) if checkpoint is None else _from_checkpoint(config, checkpoint)
+    settings = result.model.config
+    if settings.position_embedding_type == "learned_absolute" and config.data.seq_length > settings.seq_length:
+        raise ValueError(
+            f"data.seq_length = {config.data.seq_length}, but {source} has {settings.seq_length} positions"
+        )
+    if varying_lengths:  # Megatron refuses them with its default dispatcher, experts or not
+        settings.variable_seq_lengths, settings.moe_token_dispatcher_type = True, "alltoall"
+    settings.hidden_dropout = settings.attention_dropout = config.model.dropout
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    for name, value in recompute.items():
+        setattr(settings, name, value if config.model.recompute else None)
+    if fdl.get_callable(result.model) is not EncoderModel:
+        settings.data_step_fn, settings.forward_step_fn = data_step, gpt_forward
+    return result

@@ -1,0 +1,78 @@
+"""The files of a run's ``out_dir``. It imports no NeMo."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+RECORD, METRICS, VALIDATION = "run.json", "metrics.jsonl", "validation.jsonl"
+FORMAT = 1
+
+
+def step_of(checkpoint: Path) -> int:
+    """The last step that it holds, counted from 0 like those of the metrics."""
+    match = re.search(r"step=(\d+)", checkpoint.name)
+    return int(match[1]) if match else 0
+
+
+def last_checkpoint(folder: Path) -> Path | None:
+    """The newest whole one. NeMo keeps a marker beside a checkpoint while it writes or removes it."""
+    whole = [path for path in folder.glob("checkpoints/*-last") if not Path(f"{path}-unfinished").exists()]
+    return max(whole, key=step_of, default=None)
+
+
+def nemo_checkpoint(path: Path) -> Path | None:
+    """``path`` if it is a NeMo checkpoint, or its last one if it is a run."""
+    path = path.expanduser()
+    if (path / "weights").is_dir():
+        return path
+    checkpoint = last_checkpoint(path)
+    if checkpoint is None and (path / RECORD).exists():
+        raise ValueError(f"the run in {path} has no whole checkpoint yet")
+    return checkpoint
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A process that is killed here leaves the old file or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    partial.replace(path)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSONL file of ours, without a last line that was cut off."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def append_line(path: Path, row: dict[str, Any]) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).is_file():
+        raise ValueError(f"{folder} is not the out_dir of a run: it has no {RECORD}")
+    record = json.loads((folder / RECORD).read_text())
+    if record["format"] > FORMAT:
+        raise ValueError(f"{folder} was written by a newer nemo-distloss, in format {record['format']}")
+    return record
+
+
+def check_same_run(folder: Path, identity: dict[str, dict[str, Any]]) -> None:
+    """Refuse a folder in which anything else has trained. Keys that only one release records are passed over."""
+    if not (read_lines(folder / METRICS) or any(folder.glob("checkpoints/*"))):
+        return
+    if not (folder / RECORD).exists():
+        raise ValueError(f"{folder} holds the files of some other run; choose another out_dir")
+    stored = read_record(folder)
+    differences = [
+        f"{group}.{key} was {stored[group][key]!r} and is now {value!r}"
+        if key != "content"
+        else "the tokenised data differ"
+        for group, values in json.loads(json.dumps(identity)).items()
+        for key, value in values.items()
+        if stored.get(group, {}).get(key, value) != value
+    ]
+    if differences:
+        raise ValueError(f"{folder} holds a different run: {'; '.join(differences[:4])}. Choose another out_dir.")

@@ -1,0 +1,31 @@
+"""Draws a finished run."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+
+def plot_run(steps: list[dict[str, Any]], validations: list[dict[str, Any]], path: Path) -> None:
+    """The loss curve and, for a model with experts, their load."""
+    experts = [name for name in steps[0] if name.startswith("moe/load_")]
+    figure = Figure(figsize=(10 if experts else 6, 3.6), layout="constrained")
+    panels, x = figure.subplots(1, 1 + bool(experts), squeeze=False)[0], [row["step"] for row in steps]
+    panels[0].plot(x, [row["loss"] for row in steps], linewidth=1.2, label="training")
+    if validations:
+        panels[0].plot(
+            [row["step"] for row in validations], [row["val_loss"] for row in validations], "o", label="held out"
+        )
+    panels[0].set(title="Loss")
+    panels[0].legend(frameon=False)
+    if experts:
+        for number, name in enumerate(experts):
+            panels[1].plot(x, [row[name] for row in steps], linewidth=1, label=f"expert {number}")
+        panels[1].axhline(1 / len(experts), color="black", linestyle=":", linewidth=1)
+        panels[1].set(title="Share of choices, averaged over layers", ylim=(0, None))
+        if len(experts) <= 8:
+            panels[1].legend(frameon=False, ncols=4, fontsize="small", loc="lower center")
+    for panel in panels:
+        panel.set(xlabel="step")
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,87 @@
+"""Writes a run's metrics, shows its progress, and sums it up."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import lightning.pytorch as pl
+from nemo.lightning import io
+
+from nemo_distloss._console import say
+from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.kernels.backends import select
+from nemo_distloss.losses import RankingLoss
+from nemo_distloss.recipes import runs
+from nemo_distloss.recipes.layers import balances_over_dp
+from nemo_distloss.recipes.runtime.folder import loss_callback, out_dir
+from nemo_distloss.recipes.runtime.plot import plot_run
+
+_SHOWN = ("loss", "grad_norm", "accuracy", "sop_accuracy", "reward_accuracy", "mrr", "moe/aux_loss", "moe/dropped")
+_KERNELS = {"cpu": "C++", "triton": "Triton", "torch": "plain torch"}
+_QUIET_SECONDS = 30
+
+
+def _pools(trainer: Any, config: Any) -> Iterator[str]:
+    """What couples examples, and so must stay the same for two layouts to agree."""
+    size, ranks = trainer.datamodule.micro_batch_size, size_of(resolve("auto", "dp"))
+    loss = loss_callback(trainer).formula
+    if isinstance(loss, RankingLoss) and loss.in_batch:
+        yield f"In-batch negatives pool {size * (ranks if loss.gather else 1)} examples."
+    if config.num_moe_experts:
+        capacity = ", and capacity each rank's own tokens" if config.moe_expert_capacity_factor else ""
+        yield f"The balance loss pools {size * (ranks if balances_over_dp(config) else 1)} sequences{capacity}."
+
+
+class Progress(pl.Callback, io.IOMixin):
+    def __init__(self) -> None:
+        self._started = self._shown = self._lr = 0.0
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        for pool in _pools(trainer, pl_module.config):
+            say(pool)
+        if trainer.global_step:
+            say(f"Resuming at step {trainer.global_step} from {runs.last_checkpoint(out_dir())}.")
+        if trainer.is_global_zero:  # steps after the checkpoint are about to run again
+            for path in (out_dir() / runs.METRICS, out_dir() / runs.VALIDATION):
+                kept = [row for row in runs.read_lines(path) if row["step"] < trainer.global_step]
+                runs.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._started, self._lr = time.monotonic(), trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        step, now = trainer.global_step - 1, time.monotonic()
+        metrics = dict(loss_callback(trainer).metrics)
+        row = {"step": step, "loss": metrics.pop("loss"), "grad_norm": float(trainer.callback_metrics["grad_norm"])}
+        row |= metrics | {"lr": self._lr, "seconds": now - self._started}
+        if not math.isfinite(row["grad_norm"]):
+            raise FloatingPointError(f"step {step} is not finite: grad_norm = {row['grad_norm']}")
+        if trainer.is_global_zero:
+            runs.append_line(out_dir() / runs.METRICS, row)
+        last = trainer.global_step == trainer.max_steps
+        if last or step % max(1, trainer.max_steps // 10) == 0 or now - self._shown > _QUIET_SECONDS:
+            self._shown = now
+            figures = "  ".join(f"{name} {row[name]:.4f}" for name in _SHOWN if name in row)
+            say(f"step {step:>{len(str(trainer.max_steps))}}/{trainer.max_steps}  {figures}")
+        trainer.should_stop |= last  # which also makes Lightning validate once more
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        metrics = loss_callback(trainer).validation_metrics
+        if trainer.is_global_zero and not trainer.sanity_checking:
+            runs.append_line(out_dir() / runs.VALIDATION, {"step": trainer.global_step - 1, **metrics})
+            say("  ".join(f"val_{name} {metrics[f'val_{name}']:.4f}" for name in _SHOWN if f"val_{name}" in metrics))
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        rows = runs.read_lines(out_dir() / runs.METRICS) if trainer.is_global_zero else []
+        if not rows:
+            return
+        if not self._started:
+            say(f"This run has already done {trainer.global_step} steps; raise trainer.max_steps to go on.")
+        plot_run(rows, runs.read_lines(out_dir() / runs.VALIDATION), out_dir() / "loss.png")
+        warm = rows[1:] or rows
+        speed = sum(row["tokens"] for row in warm) / sum(row["seconds"] for row in warm)
+        say(f"Loss {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f} in {len(rows)} steps, {speed:,.0f} tokens a second.")
+        say(f"Kernel: {_KERNELS[select(trainer.strategy.root_device)[0]]}.")
+        say(f"Files: {out_dir()}/ has {runs.METRICS}, loss.png, checkpoints/ and logs/.")

@@ -1,0 +1,64 @@
+"""Recall of an embedding model on the held-out queries, before and after training."""
+
+import json
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from nemo.lightning import io
+
+from nemo_distloss._console import say
+from nemo_distloss.data.triplets import text_id
+from nemo_distloss.nemo.predict import predict
+from nemo_distloss.recipes.runs import write_whole
+from nemo_distloss.recipes.runtime.folder import out_dir
+
+
+def _recall(trainer: Any) -> dict[str, float]:
+    """Each query searches the distinct positives and negatives of all held-out examples."""
+    data = trainer.datamodule
+    rows = predict(trainer, data.held_out, lambda _, output: output, "Recall").unflatten(1, (data.rows, -1))
+    texts = [data.sample(index) for index in data.held_out]
+    documents = {
+        text_id(text): embedding
+        for example, embeddings in zip(texts, rows, strict=True)
+        for text, embedding in zip(example[1:], embeddings[1:], strict=True)
+        if len(text)
+    }
+    places = {document: place for place, document in enumerate(documents)}
+    scores = rows[:, 0] @ torch.stack(list(documents.values())).T
+    own = scores.gather(1, torch.tensor([[places[text_id(example[1])]] for example in texts]))
+    ranks = (scores >= own).sum(1)
+    recalls = {f"recall@{k}": (ranks <= k).double().mean().item() for k in (1, 10)}
+    return recalls | {"queries": len(ranks), "documents": len(documents)}
+
+
+class Recall(pl.Callback, io.IOMixin):
+    """Says it, and keeps it in ``recall.json``."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._found
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._found = dict(state_dict)
+
+    def _measure(self, trainer: Any, when: str) -> None:
+        if not trainer.datamodule.held_out:
+            return
+        found = self._found[when] = _recall(trainer)
+        if trainer.is_global_zero:
+            write_whole(out_dir() / "recall.json", json.dumps(self._found, indent=2))
+        say(
+            f"Recall {when} training: {found['recall@1']:.3f} at 1 and {found['recall@10']:.3f} at 10, "
+            f"for {found['queries']} held-out queries among {found['documents']} documents."
+        )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.global_step:
+            self._measure(trainer, "before")
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._measure(trainer, "after")

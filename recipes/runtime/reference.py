@@ -1,0 +1,67 @@
+"""DPO's reference log-probs: computed once, by the policy itself before its first update."""
+
+import hashlib
+from typing import Any
+
+import lightning.pytorch as pl
+import safetensors
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from nemo.lightning import io
+
+from nemo_distloss._console import say
+from nemo_distloss.losses.dpo import answer_log_probs
+from nemo_distloss.nemo.predict import predict
+from nemo_distloss.recipes.runs import write_whole
+from nemo_distloss.recipes.runtime.folder import loss_callback, out_dir
+
+
+def _weights_digest(trainer: Any) -> str:
+    digest = hashlib.sha256()
+    for chunk in trainer.strategy.megatron_parallel:
+        for parameter in chunk.parameters():
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    everyone = [""] * dist.get_world_size()
+    dist.all_gather_object(everyone, digest.hexdigest())
+    return hashlib.sha256(" ".join(sorted(set(everyone))).encode()).hexdigest()
+
+
+class Reference(pl.Callback, io.IOMixin):
+    """The file names the tokens and the weights that made it, and each checkpoint names the same weights."""
+
+    def __init__(self) -> None:
+        self._weights: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._weights}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._weights = state_dict["weights"]
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        data, path = trainer.datamodule, out_dir() / "reference.safetensors"
+        if not getattr(loss_callback(trainer).formula, "needs_reference", False):
+            return
+        if (own := data.own_reference()) is not None:
+            say("The reference log-probs are those in the data file.")
+            data.reference = own
+            return
+        if not trainer.global_step:
+            self._weights = _weights_digest(trainer)
+        origin = {"tokens": data.store.digest, "tokenizer": data.tokenizer.digest, "weights": str(self._weights)}
+        if path.exists():
+            with safetensors.safe_open(path, "pt") as file:
+                data.reference = file.get_tensor("log_probs") if file.metadata() == origin else None
+        trainer.strategy.barrier()  # every rank has looked before the first one writes
+        if data.reference is not None:
+            return
+        if trainer.global_step:
+            raise ValueError(
+                f"{path} is missing, or was made from other data or weights. The policy has been trained, so it "
+                "cannot stand in for the reference: restore the file, or start again in another out_dir."
+            )
+        data.reference = predict(trainer, range(data.num_samples()), answer_log_probs, "Reference log-probs")
+        if trainer.is_global_zero:
+            write_whole(path, safetensors.torch.save({"log_probs": data.reference}, origin))
+        say(f"Computed the reference log-probs of {len(data.reference):,} pairs, and stored them in {path}.")

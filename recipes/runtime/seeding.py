@@ -1,0 +1,40 @@
+"""Makes a run's randomness a function of its seed: the first weights, and each step's dropout."""
+
+import zlib
+from typing import Any
+
+import lightning.pytorch as pl
+from megatron.core import tensor_parallel
+from nemo.lightning import io
+
+from nemo_distloss.distributed.groups import rank_in, resolve
+from nemo_distloss.hub.load import Weights
+from nemo_distloss.megatron.head import language_model
+from nemo_distloss.megatron.weights import fill, initialise
+from nemo_distloss.nemo.callback import real_vocabulary
+
+
+class Seeding(pl.Callback, io.IOMixin):
+    """Draws the first weights alike at every layout, or takes them from the Hugging Face model ``source``."""
+
+    def __init__(self, seed: int, source: str | None = None) -> None:
+        self.seed, self.source = seed, source
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.ckpt_path or trainer.strategy.restore_config:
+            return
+        weights = Weights(self.source) if self.source else None
+        for model in map(language_model, trainer.strategy.megatron_parallel):
+            if weights is None:
+                initialise(model, self.seed, real_vocabulary(pl_module))
+            else:
+                fill(model, lambda piece: weights.get(piece.key, piece.place))
+        for optimizer in trainer.optimizers:
+            optimizer.reload_model_params()
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        """NeMo does not save its generators, so a resumed run would otherwise draw differently."""
+        place = [rank_in(resolve("auto", kind)) for kind in ("dp_cp", "pp")]
+        tensor_parallel.model_parallel_cuda_manual_seed(
+            zlib.crc32(f"{self.seed} {trainer.global_step} {place}".encode())
+        )

@@ -1,0 +1,164 @@
+"""Every config key, with its type and default. docs/recipes.md says what they mean."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass
+class Moe:
+    num_experts: int = 8
+    top_k: int = 2
+    capacity_factor: float | None = None
+    drop_policy: str = "probs"
+    normalize: bool = True
+    score_function: str = "softmax"
+    aux_loss: float = 0.01
+    z_loss: float = 0.0
+    expert_bias: bool = False
+    balance_over_dp: bool = False
+    layer_freq: int = 1
+    shared_ffn_size: int | None = None
+
+
+@dataclass
+class Model:
+    source: str | None = None
+    # The shape. With a source these stay None.
+    family: str | None = None
+    num_layers: int | None = None
+    hidden_size: int | None = None
+    ffn_hidden_size: int | None = None
+    num_attention_heads: int | None = None
+    num_query_groups: int | None = None
+    rotary_base: int | None = None
+    tie_embeddings: bool | None = None
+    init_std: float | None = None
+    moe: Moe | None = None
+
+    dropout: float = 0.0
+    recompute: bool = False
+
+
+@dataclass
+class Loss:
+    name: str = ""
+
+
+@dataclass
+class HeadLoss(Loss):
+    fused_head: bool | str = "auto"
+
+
+@dataclass
+class MaskedTokenLoss(HeadLoss):
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    average: str = "token"
+
+
+@dataclass
+class BertLoss(HeadLoss):
+    add_sop_loss: bool = True
+
+
+@dataclass
+class DpoLoss(HeadLoss):
+    kind: str = "sigmoid"
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    gamma: float = 0.0
+    nll_weight: float | None = None
+
+
+@dataclass
+class HardNegativeLoss(Loss):
+    num_hard_negatives: int = 1
+    scale: float = 50.0
+    label_smoothing: float = 0.0
+    matryoshka_dims: list[int] | None = None
+
+
+@dataclass
+class InBatchLoss(HardNegativeLoss):
+    scale: float = 20.0
+    global_in_batch_negatives: bool = True
+    clamp_scores: bool = False
+
+
+@dataclass
+class Data:
+    path: str | None = None
+    tokenizer: str | None = None
+    seq_length: int = 128
+    micro_batch_size: int = 4
+    global_batch_size: int = 8
+    validation_fraction: float = 0.05
+    max_validation_samples: int = 1024
+    cache_dir: str | None = None
+
+
+@dataclass
+class SentenceData(Data):
+    mask_probability: float = 0.15
+
+
+@dataclass
+class PairData(Data):
+    packed: bool = False
+
+
+@dataclass
+class Parallel:
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    vp: int = 1
+    expert_tp: int | None = None
+    sequence_parallel: bool | None = None
+
+
+@dataclass
+class Trainer:
+    max_steps: int = 100
+    checkpoint_interval: int = 500
+    lr: float = 2e-3
+    min_lr: float | None = None
+    warmup_steps: int = 5
+    weight_decay: float = 0.01
+    clip_grad: float = 1.0
+    precision: str = "fp32"
+    seed: int = 1234
+    accelerator: str = "auto"
+    nodes: int = 1
+    distributed_optimizer: bool = False
+
+
+@dataclass
+class Config:
+    recipe: str
+    out_dir: str
+    model: Model
+    loss: Loss
+    data: Data
+    parallel: Parallel
+    trainer: Trainer
+
+
+class Parts(NamedTuple):
+    """What a recipe can be put together from."""
+
+    families: tuple[str, ...]
+    losses: dict[str, type[Loss]]
+    data: type[Data]
+
+
+_DECODERS = ("llama", "gpt2")
+RECIPES = {
+    "gpt": Parts(_DECODERS, {"masked_token": MaskedTokenLoss}, Data),
+    "moe": Parts(("llama",), {"masked_token": MaskedTokenLoss}, Data),
+    "bert": Parts(("bert",), {"bert": BertLoss}, SentenceData),
+    "embedding": Parts(("bert",), {"in_batch": InBatchLoss, "hard_negative": HardNegativeLoss}, Data),
+    "dpo": Parts(_DECODERS, {"dpo": DpoLoss}, PairData),
+}

@@ -1,0 +1,168 @@
+"""Refuses a config that cannot run, in the words of its keys, before any rank starts."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
+from nemo_distloss.data.text import existing_file
+from nemo_distloss.losses import MaskedTokenLoss, PreferenceLoss, RankingLoss
+from nemo_distloss.recipes.schema import RECIPES, Config, Data, Model, Parallel
+
+_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
+_SHAPE = ("family", *_SIZES, "num_query_groups", "rotary_base", "tie_embeddings", "init_std", "moe")
+
+
+def indexed_prefix(path: str | None) -> str | None:
+    """The common start of Megatron's ``.bin`` and ``.idx`` files, if ``path`` names them."""
+    prefix = (path or "").removesuffix(".bin").removesuffix(".idx")
+    return prefix if path and (prefix != path or Path(f"{prefix}.idx").exists()) else None
+
+
+Rule = tuple[str, int | None, str, int]  # a key and its value; the keys that must divide it, and their product
+
+
+def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
+    keys, samples = "data.micro_batch_size * parallel.dp", data.micro_batch_size * p.dp
+    if p.vp > 1:  # interleaving takes the micro-batches in groups
+        keys, samples = f"{keys} * parallel.pp", samples * p.pp
+    yield "data.global_batch_size", data.global_batch_size, keys, samples
+    if p.cp > 1:
+        yield "data.seq_length", data.seq_length, "2 * parallel.cp", 2 * p.cp
+    if p.sequence_parallel:
+        yield "data.seq_length", data.seq_length, "parallel.tp * parallel.cp", p.tp * p.cp
+
+
+def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
+    yield "model.hidden_size", model.hidden_size, "model.num_attention_heads", model.num_attention_heads or 1
+    yield "model.num_attention_heads", model.num_attention_heads, "model.num_query_groups", model.num_query_groups or 1
+    for name in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
+        yield f"model.{name}", getattr(model, name), "parallel.tp", p.tp
+    yield "model.num_layers", model.num_layers, "parallel.pp" + " * parallel.vp" * (p.vp > 1), p.pp * p.vp
+    if model.moe is not None:
+        yield "model.moe.num_experts", model.moe.num_experts, "parallel.ep", p.ep
+        ranks, keys = p.dp * p.tp * p.cp, "parallel.ep" + " * parallel.expert_tp" * (p.expert_tp != 1)
+        yield "parallel.dp * parallel.tp * parallel.cp", ranks, keys, p.ep * (p.expert_tp or 1)
+        yield "model.ffn_hidden_size", model.ffn_hidden_size, "parallel.expert_tp", p.expert_tp or 1
+
+
+def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> None:
+    """Sizes that are ``None``, because a source has yet to be read, pass."""
+    problems = [
+        f"{key} = {value} must be a multiple of {keys} = {product}"
+        for key, value, keys, product in (
+            *_model_rules(parallel, model),
+            *(_data_rules(parallel, data) if data else ()),
+        )
+        if value is not None and value % product
+    ]
+    if parallel.vp > 1 and parallel.pp == 1:
+        problems.append("parallel.vp interleaves pipeline stages, so it needs parallel.pp above 1")
+    if problems:
+        raise ValueError("this layout is impossible: " + "; ".join(problems))
+
+
+def _check_model(config: Config) -> None:
+    model, parallel = config.model, config.parallel
+    check_range("model.dropout", model.dropout, 0, 1)
+    if model.source is not None:
+        if given := [name for name in _SHAPE if getattr(model, name) is not None]:
+            raise ValueError(f"model.source decides the model's shape, so model.{given[0]} cannot be set with it")
+        if config.recipe in ("bert", "moe"):
+            raise ValueError(f"recipe={config.recipe} trains from scratch, and takes no model.source")
+    elif model.family is None:
+        raise ValueError(
+            "model=pretrained needs model.source: a Hugging Face model, a NeMo checkpoint or a run's out_dir"
+        )
+    else:
+        check_choice(f"model.family, for recipe={config.recipe},", model.family, RECIPES[config.recipe].families)
+        for name in _SIZES:
+            check_count(f"model.{name}", getattr(model, name))
+        unused = {"llama": (), "gpt2": ("rotary_base", "num_query_groups")}.get(
+            str(model.family), ("rotary_base", "num_query_groups", "tie_embeddings")
+        )
+        for name in (*unused, *(("moe",) if model.family != "llama" else ())):
+            if getattr(model, name) is not None:
+                raise ValueError(f"model.family={model.family} has no model.{name}")
+    if model.moe is not None:
+        check_range("model.moe.top_k", model.moe.top_k, 1, model.moe.num_experts)
+        if model.moe.normalize and model.moe.top_k == 1:
+            raise ValueError("with model.moe.top_k=1 a normalised weight is always 1: set model.moe.normalize=false")
+        if model.moe.score_function == "sigmoid" and model.moe.top_k > 1 and not model.moe.normalize:
+            raise ValueError("Megatron always normalises sigmoid scores: set model.moe.normalize=true")
+    elif config.recipe == "moe" or (model.source is None and (parallel.ep > 1 or parallel.expert_tp is not None)):
+        raise ValueError(
+            "recipe=moe, parallel.ep and parallel.expert_tp need a model with experts, such as model=moe_top2"
+        )
+
+
+def _check_loss(config: Config) -> None:
+    options = dataclasses.asdict(config.loss)
+    check_choice("loss.fused_head", options.get("fused_head", "auto"), ("auto", True, False))
+    formula = {"masked_token": MaskedTokenLoss, "dpo": PreferenceLoss, "bert": None}.get(config.loss.name, RankingLoss)
+    if formula is not None:
+        try:
+            formula(**{f.name: options[f.name] for f in dataclasses.fields(formula) if f.name in options})
+        except ValueError as error:
+            raise ValueError(f"in the loss group, {error}") from None
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    check_count("data.seq_length", data.seq_length, 8)
+    for name in ("micro_batch_size", "global_batch_size", "max_validation_samples"):
+        check_count(f"data.{name}", getattr(data, name))
+    for name in ("validation_fraction", "mask_probability"):
+        check_range(f"data.{name}", getattr(data, name, 0), 0, 1)
+    if prefix := indexed_prefix(data.path):
+        if config.recipe not in ("gpt", "moe"):
+            raise ValueError(f"recipe={config.recipe} cannot read Megatron's .bin and .idx files")
+        if data.tokenizer is None and config.model.source is None:
+            raise ValueError(f"give data.tokenizer: the one that {prefix}.bin was made with")
+        existing_file(f"{prefix}.bin")
+        existing_file(f"{prefix}.idx")
+    elif data.path is not None:
+        existing_file(data.path)
+
+
+def _check_trainer(config: Config) -> None:
+    trainer = config.trainer
+    for name, minimum in {"max_steps": 1, "checkpoint_interval": 1, "nodes": 1, "warmup_steps": 0, "seed": 1}.items():
+        check_count(f"trainer.{name}", getattr(trainer, name), minimum)
+    check_positive("trainer.lr", trainer.lr)
+    check_range("trainer.min_lr", trainer.min_lr or 0, 0, trainer.lr)
+    check_range("trainer.weight_decay", trainer.weight_decay, 0)
+    check_range("trainer.clip_grad", trainer.clip_grad, 0)
+    check_choice("trainer.precision", trainer.precision, ("fp32", "bf16"))
+    check_choice("trainer.accelerator", trainer.accelerator, ("auto", "cpu", "gpu"))
+    if world_size(config) % trainer.nodes:
+        raise ValueError(
+            f"the layout's {world_size(config)} ranks must be a multiple of trainer.nodes = {trainer.nodes}"
+        )
+
+
+def world_size(config: Config) -> int:
+    return config.parallel.dp * config.parallel.tp * config.parallel.pp * config.parallel.cp
+
+
+def validate(config: Config) -> None:
+    """Check ``config``, and fill in the parts of the layout that it leaves open."""
+    parallel = config.parallel
+    try:
+        for name in ("dp", "tp", "pp", "cp", "ep", "vp"):
+            check_count(f"parallel.{name}", getattr(parallel, name))
+        for check in (_check_model, _check_loss, _check_data, _check_trainer):
+            check(config)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    has_experts = config.model.moe is not None or parallel.ep > 1
+    if parallel.sequence_parallel is None:
+        parallel.sequence_parallel = has_experts
+    parallel.sequence_parallel &= parallel.tp > 1
+    if has_experts and parallel.tp > 1 and not parallel.sequence_parallel:
+        raise ValueError("experts under parallel.tp need parallel.sequence_parallel=true")
+    if parallel.sequence_parallel and config.recipe in ("bert", "embedding"):
+        raise ValueError(f"recipe={config.recipe} does not support parallel.sequence_parallel")
+    if has_experts and parallel.expert_tp is None:  # as wide as TP, unless the experts need those ranks
+        parallel.expert_tp = 1 if parallel.dp * parallel.cp % parallel.ep else parallel.tp
+    check_layout(parallel, config.model, config.data)

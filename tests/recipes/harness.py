@@ -1,0 +1,46 @@
+"""Runs whole recipes on the ranks that are kept alive between tests."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from nemo_distloss import _console
+from nemo_distloss.cli.train import train_rank
+from nemo_distloss.recipes.config import load
+from nemo_distloss.recipes.validate import world_size
+from tests.nemo.harness import hand_world_to_lightning
+
+SMALL = "model.num_layers=2 model.hidden_size=32 model.ffn_hidden_size=32"
+QUICK = (
+    "data.seq_length=32 data.micro_batch_size=2 data.global_batch_size=8 data.max_validation_samples=11 "
+    "trainer.max_steps=3 trainer.warmup_steps=0"
+)
+
+
+def _train(overrides, refused):
+    hand_world_to_lightning()
+    try:
+        if refused is None:
+            return train_rank(overrides, None)
+        with pytest.raises(ValueError, match=refused):
+            train_rank(overrides, None)
+    finally:
+        _console.restore()
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def train(ranks, out_dir, overrides="", refused=None):
+    """The run's metrics."""
+    sizes = "" if "model.source" in overrides else SMALL
+    overrides = [*f"{sizes} {QUICK} {overrides}".split(), f"out_dir={out_dir}"]
+    ranks(world_size(load(overrides)), _train, overrides, refused)
+    return None if refused else lines(f"{out_dir}/metrics.jsonl")
+
+
+def assert_same_run(actual, expected, tolerance=1e-4):
+    for key in ("step", "loss", "grad_norm"):
+        assert [row[key] for row in actual] == pytest.approx([row[key] for row in expected], tolerance)

@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+
+from nemo_distloss import configs
+from nemo_distloss.recipes.config import as_yaml, load
+from nemo_distloss.recipes.schema import RECIPES
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("loss.label_smothing=0.1", "no key loss.label_smothing; the nearest is loss.label_smoothing"),
+        ("loss.beta=0.1", "no key loss.beta"),
+        ("data.packed=true", "no key data.packed"),
+        ("model=tinny", "no model=tinny; the choices are .*tiny"),
+        ("loss=dpo", "recipe=gpt takes loss=masked_token"),
+        ("trainer.max_steps=many", "trainer.max_steps: .*many"),
+        ("trainer.max_steps", "key=value"),
+        ("parallel.tp=3", "model.num_attention_heads = 4 must be a multiple of parallel.tp = 3"),
+        ("parallel.pp=3", "model.num_layers = 4 .* parallel.pp = 3"),
+        ("parallel.cp=3", r"data.seq_length = 128 .* 2 \* parallel.cp = 6"),
+        ("parallel.dp=3", r"data.global_batch_size = 8 .* data.micro_batch_size \* parallel.dp"),
+        ("parallel.tp=0", "parallel.tp must be at least 1"),
+        ("parallel.ep=2", "need a model with experts"),
+        ("recipe=moe parallel.ep=2", r"parallel.dp \* parallel.tp \* parallel.cp = 1 .* parallel.ep"),
+        ("recipe=moe parallel.dp=2 parallel.ep=2 model.moe.num_experts=5", "model.moe.num_experts = 5"),
+        ("recipe=dpo loss.kind=hinge loss.label_smoothing=0.1", "has no label_smoothing"),
+        ("model.source=gpt2 model.num_layers=2", "model.num_layers cannot be set"),
+        ("model=pretrained", "model.source"),
+        ("data.path=nowhere.txt", "nowhere.txt does not exist"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_its_keys(overrides, message):
+    with pytest.raises(ValueError, match=message):
+        load(overrides.split())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_printed_config_loads_again(tmp_path, recipe):
+    config = load([f"recipe={recipe}", "parallel.tp=2"])
+    (tmp_path / "run.yaml").write_text(as_yaml(config))
+    assert as_yaml(load([], tmp_path / "run.yaml")) == as_yaml(config)
+
+
+def test_every_preset_loads():
+    recipes = {
+        "tiny_bert": "bert",
+        "bert": "bert",
+        "sentences": "bert",
+        "in_batch": "embedding",
+        "hard_negative": "embedding",
+        "dpo": "dpo",
+    }
+    for file in Path(configs.__file__).parent.glob("*/*.yaml"):
+        source = ["model.source=gpt2"] * (file.stem == "pretrained")
+        assert load([f"recipe={recipes.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]).out_dir
+
+
+def test_a_users_hydra_file(tmp_path):
+    text = "defaults:\r\n  - config\r\n  - override /model: llama3_8b\r\n  - _self_\r\n\r\n"
+    text += "Trainer:\r\n  LR: 1e-4\r\n  max_steps: 7\r\nout_dir: résumé\r\n"
+    (tmp_path / "run.yaml").write_bytes(text.encode("utf-8-sig"))
+    config = load(["trainer.max_steps=9"], tmp_path / "run.yaml")
+    assert (config.model.num_layers, config.trainer.lr, config.trainer.max_steps, config.out_dir) == (
+        32,
+        1e-4,
+        9,
+        "résumé",
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainer:\n  lr: 1\n  lrr: 2\n", "line 3: there is no key trainer.lrr"),
+        ("trainer:\n  lr: 1\n  LR: 2\n", "line 3: trainer.lr is given twice"),
+        ("trainer:\n\tlr: 1\n", "line 2: found character"),
+        ("out_dir: !!python/object/apply:os.getcwd []\n", "could not determine a constructor"),
+        ("", "is empty"),
+        ("- recipe\n", "must be a mapping"),
+    ],
+)
+def test_a_bad_file_is_named_by_its_line(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load([], tmp_path / "run.yaml")

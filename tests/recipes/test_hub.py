@@ -1,0 +1,122 @@
+"""Models in from transformers and out again, with transformers and sentence-transformers as the judges."""
+
+import json
+import math
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+
+from nemo_distloss.cli.main import main
+from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.hub.load import Weights
+from tests.dense import assert_near
+from tests.recipes.harness import train
+
+SHAPE = {
+    "vocab_size": 270,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+}
+SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+FAMILIES = {
+    "gpt2": {},
+    "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "rope_scaling": SCALING},
+    "bert": {"intermediate_size": 48},
+}
+PAIRS = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no idea" + "!" * n} for n in range(12)]
+FROZEN = "trainer.lr=1e-30 trainer.max_steps=1"
+
+
+def tiny(folder, family, **options):
+    config = transformers.AutoConfig.for_model(family, **SHAPE, **FAMILIES[family], **options)
+    model = (
+        (transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM).from_config(config).eval()
+    )
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)  # norms too, so that a skipped one shows
+    model.save_pretrained(folder)
+    Tokenizer(encoder=family == "bert").tokenizer.save_pretrained(folder)
+    return model
+
+
+def pairs_file(tmp_path):
+    (tmp_path / "pairs.json").write_text(json.dumps(PAIRS))
+    return f"recipe=dpo data.path={tmp_path}/pairs.json"
+
+
+def assert_reference_is_transformers(run, folder):
+    model, tokenizer = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+
+    def log_prob(prompt, answer):
+        prompt, answer = tokenizer.encode(prompt), [*tokenizer.encode(answer), tokenizer.eos_token_id]
+        log_p = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        return log_p[range(len(answer)), answer].sum().item()
+
+    expected = torch.tensor([[log_prob(pair["prompt"], pair[key]) for key in ("chosen", "rejected")] for pair in PAIRS])
+    ours = safetensors.torch.load_file(run / "reference.safetensors")["log_probs"]
+    assert (ours / expected - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(("family", "layout"), [("gpt2", "parallel.pp=2"), ("llama", "parallel.tp=2")])
+def test_in_and_out_again(megatron_ranks, tmp_path, family, layout):
+    source, ids = tiny(tmp_path / "source", family), torch.randint(270, (2, 20))
+    train(megatron_ranks, tmp_path / "run", f"{pairs_file(tmp_path)} model.source={tmp_path}/source {layout} {FROZEN}")
+    assert_reference_is_transformers(tmp_path / "run", tmp_path / "source")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert_near(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits, source(ids).logits)
+
+
+def test_dpo_starts_from_a_nemo_checkpoint(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path / "gpt", "parallel.tp=2 trainer.lr=0.02")
+    rows = train(megatron_ranks, tmp_path / "dpo", f"{pairs_file(tmp_path)} model.source={tmp_path}/gpt")
+    assert rows[0]["loss"] == pytest.approx(math.log(2), 1e-6)
+    assert main(["export", str(tmp_path / "gpt"), str(tmp_path / "out")]) == 0
+    assert_reference_is_transformers(tmp_path / "dpo", tmp_path / "out")
+
+
+def test_embeddings_are_those_of_sentence_transformers(megatron_ranks, tmp_path):
+    tiny(tmp_path / "source", "bert")
+    rows = [{"anchor": f"query {n}", "positive": "yes!" * (n + 1), "negative": f"not {n}"} for n in range(4)]
+    (tmp_path / "data.json").write_text(json.dumps(rows))
+    batch = "data.validation_fraction=0 data.micro_batch_size=4 data.global_batch_size=4 parallel.tp=2"
+    metrics = train(
+        megatron_ranks,
+        tmp_path / "run",
+        f"recipe=embedding model.source={tmp_path}/source data.path={tmp_path}/data.json {batch} {FROZEN}",
+    )
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    source, exported = (SentenceTransformer(str(tmp_path / name), device="cpu") for name in ("source", "out"))
+    texts = [row[key] for key in rows[0] for row in rows]
+    expected = source.encode(texts, convert_to_tensor=True, normalize_embeddings=True)
+    assert_near(exported.encode(texts, convert_to_tensor=True), expected)
+    queries, positives, negatives = expected.split(4)
+    scores = 20 * torch.cat([queries @ positives.T, (queries * negatives).sum(1, keepdim=True)], 1)
+    assert_near(metrics[0]["loss"], torch.nn.functional.cross_entropy(scores, torch.arange(4)))
+
+
+def test_a_pretrained_bert_exports_with_its_heads(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path / "run", "recipe=bert")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    _, report = transformers.BertForPreTraining.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 1  # the folder is no longer empty
+
+
+def test_an_unmapped_weight_is_an_error(tmp_path):
+    tiny(tmp_path, "llama", attention_bias=True)
+    with pytest.raises(ValueError, match=r"no place in our model: .*k_proj\.bias"):
+        Weights(str(tmp_path))

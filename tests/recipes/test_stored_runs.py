@@ -1,0 +1,27 @@
+"""Runs that a release stored open, whole, in every later one. Never make these fixtures again: add new ones."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from nemo.lightning import io
+
+from tests.recipes.harness import assert_same_run, lines, train
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TINY = "model.num_layers=1 model.hidden_size=8 model.ffn_hidden_size=8 model.num_attention_heads=2"
+RUNS = {"moe": "text.txt", "bert": "text.txt", "embedding": "triplets.jsonl"}
+
+
+@pytest.mark.parametrize(("recipe", "data"), RUNS.items())
+def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe, data):
+    """Each was stopped after two steps. The file beside it has the metrics of four."""
+    shutil.copytree(FIXTURES / recipe, tmp_path / "run")
+    assert io.load_context(tmp_path / "run/checkpoints/step=1-last").model.config.hidden_size == 8
+    rows = train(
+        megatron_ranks,
+        tmp_path / "run",
+        f"recipe={recipe} {TINY} data.tokenizer=bytes data.path={FIXTURES / data} trainer.max_steps=4",
+    )
+    assert_same_run(rows, lines(FIXTURES / f"{recipe}-4-steps.jsonl"))
+    assert rows[:2] == lines(FIXTURES / recipe / "metrics.jsonl")  # to the timings, so they did not run again
