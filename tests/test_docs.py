@@ -1,0 +1,46 @@
+"""The docs' Python runs, page by page, and their commands and links are real."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from nemo_distloss.cli.main import _parser
+from nemo_distloss.recipes.config import keys_of, load, schema_of
+from nemo_distloss.recipes.schema import RECIPES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": __name__}
+    for code in blocks(page, "python"):
+        exec(compile(code, str(page), "exec"), namespace)
+    for line in "\n".join(blocks(page, "sh")).splitlines():
+        if line.startswith("nemo-distloss "):
+            options = _parser().parse_args(shlex.split(line, comments=True)[1:])
+            for name in re.findall(r"data\.path=(\S+)", line):
+                Path(name).touch()
+            assert options.command != "train" or load(options.overrides)
+    for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists()
+
+
+def test_every_config_key_is_documented():
+    keys = {
+        key for recipe, parts in RECIPES.items() for loss in parts.losses for key in keys_of(schema_of(recipe, loss))
+    }
+    text = (ROOT / "docs/recipes.md").read_text()
+    assert [key for key in keys if not key.startswith("loss.") and key.rpartition(".")[2] not in text] == []
+
+
+def test_the_docs_show_the_loss_that_the_tests_run():
+    assert (ROOT / "examples/focal_loss.py").read_text().partition("class ")[2] in (ROOT / "docs/losses.md").read_text()

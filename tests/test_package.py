@@ -1,0 +1,68 @@
+"""The package as it is installed, and what it does where NeMo is missing or too new."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from nemo_distloss._environment import require_nemo
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_trains_under_nemo_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True, capture_output=True
+    )
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert {path.name for path in site.iterdir() if "dist-info" not in path.name} == {"nemo_distloss"}
+    (tmp_path / "run.yaml").write_text("data: {seq_length: 32}\nout_dir: run\n")
+    factory = 'distloss_gpt(config="run.yaml", overrides="model.num_layers=1 data.validation_fraction=0")'
+    command = [
+        Path(sys.executable).with_name("nemo"),
+        "llm",
+        "pretrain",
+        "--factory",
+        factory,
+        "trainer.max_steps=12",
+        "--direct",
+        "-y",
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "in 12 steps" in output
+    assert "Kernel: C++" in output
+    assert (site / "nemo_distloss/recipes/__pycache__").exists() or sys.dont_write_bytecode
+
+
+def test_importing_the_core_loads_nothing_else_and_changes_nothing():
+    program = """
+import sys, torch
+before = torch.cuda.current_device
+import nemo_distloss, nemo_distloss.cpu, nemo_distloss.losses, nemo_distloss.moe
+import nemo_distloss.cli.check, nemo_distloss.cli.bench.softmax
+assert not {"megatron", "nemo", "lightning", "transformers", "hydra"} & set(sys.modules)
+assert torch.cuda.current_device is before
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(None, r"not installed.*pip install '\.\[nemo\]'"), ("3.0.0", "no llm collection")]
+)
+def test_a_nemo_name_says_what_is_wrong(monkeypatch, version, message):
+    def installed(name):
+        if version is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(importlib.metadata, "version", installed)
+    with pytest.raises(ImportError, match=message):
+        require_nemo()

@@ -1,0 +1,76 @@
+"""Where another library computes the same thing, we get its result."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from torch.nn.functional import normalize
+from transformers import MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from trl import CPOTrainer, DPOTrainer, ORPOTrainer
+
+from nemo_distloss.losses import in_batch_losses, preference_losses
+from nemo_distloss.moe import Experts, MoeLayer, TopKRouter
+from tests.dense import assert_near, leaf
+
+
+def assert_same_function(ours, theirs, inputs, their_inputs=None):
+    upstream = torch.randn_like(theirs)
+    assert_near(ours, theirs)
+    expected = torch.autograd.grad(theirs, their_inputs or inputs, upstream, retain_graph=True)
+    assert_near(
+        *(torch.cat([g.flatten() for g in grads]) for grads in (torch.autograd.grad(ours, inputs, upstream), expected))
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "smoothing"),
+    [
+        ("sigmoid", 0.0),
+        ("sigmoid", 0.1),
+        ("robust", 0.1),
+        ("hinge", 0.0),
+        ("ipo", 0.0),
+        ("apo_zero", 0.0),
+        ("apo_down", 0.0),
+        ("simpo", 0.1),
+        ("cpo", 0.1),
+        ("orpo", 0.0),
+    ],
+)
+def test_trl(kind, smoothing):
+    policy, reference = leaf(-5 * torch.rand(2, 9)), -5 * torch.rand(2, 9)
+    trainer = SimpleNamespace(
+        beta=0.4, label_smoothing=smoothing, accelerator=SimpleNamespace(device="cpu"), reference_free=False,
+        f_divergence_type="reverse_kl", loss_type="simpo" if kind == "simpo" else "sigmoid", simpo_gamma=0.5, alpha=0.0,
+    )  # fmt: skip
+    if kind == "orpo":
+        theirs, reference = -ORPOTrainer.odds_ratio_loss(trainer, *policy)[0], ()
+    elif kind in ("simpo", "cpo"):
+        theirs, reference = CPOTrainer.cpo_loss(trainer, *policy)[0], ()
+    else:
+        theirs = DPOTrainer.dpo_loss(trainer, *policy, *reference, loss_type=kind)[0]
+    ours = preference_losses(
+        *policy, *reference, kind=kind, beta=0.4, label_smoothing=smoothing, gamma=0.5 * (kind == "simpo")
+    )
+    assert_same_function(ours, theirs, [policy])
+
+
+@pytest.mark.parametrize(("examples", "negatives"), [(9, 0), (1, 3)])
+def test_sentence_transformers(examples, negatives):
+    """It also ranks against the other examples' hard negatives, so the two coincide where there are none."""
+    rows = leaf(torch.randn(examples, 2 + negatives, 32))
+    theirs = MultipleNegativesRankingLoss(None).compute_loss_from_embeddings(list(rows.unbind(1)), None)
+    unit = normalize(rows, dim=-1)
+    assert_same_function(in_batch_losses(unit[:, 0], unit[:, 1], unit[:, 2:]).mean(), theirs, [rows])
+
+
+def test_mixtral():
+    block = MixtralSparseMoeBlock(MixtralConfig(hidden_size=8, intermediate_size=12, num_local_experts=4))
+    layer, hidden = MoeLayer(8, 4, TopKRouter(2, normalize=True), Experts(4, 8, 12)), leaf(torch.randn(2, 15, 8))
+    first, second = [w.weight for e in block.experts for w in (e.w1, e.w3)], [e.w2.weight for e in block.experts]
+    layer.gate.weight.data = block.gate.weight.data
+    layer.experts.fc1.data, layer.experts.fc2.data = torch.cat(first).view(4, 24, 8).data, torch.stack(second).data
+    theirs = [hidden, block.gate.weight, *first, *second]
+    assert_same_function(layer(hidden).output, block(hidden)[0], [hidden, *layer.parameters()], theirs)
