@@ -1,9 +1,10 @@
-"""Imports Megatron-Core and NeMo, or says why that cannot work here."""
+"""What this machine has: Megatron-Core and NeMo, or the reason why they cannot work here, and a cache."""
 
 import importlib
 import importlib.metadata
 import importlib.util
 import os
+from pathlib import Path
 
 import torch
 
@@ -29,3 +30,7 @@ def require_nemo() -> None:
             f"this needs NeMo 2, and NeMo {version} is installed, which has no llm collection and no "
             "MegatronLossReduction. With Megatron-Bridge or Megatron-LM, use nemo_distloss.megatron."
         )
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo_distloss"

@@ -1,6 +1,5 @@
 """What our data modules share: tokenising once, the held-out split, the order of samples, and resuming."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from nemo_distloss._console import say
+from nemo_distloss._environment import cache_folder
 from nemo_distloss.data.store import Notes, Store, cached
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.data.tokenizer import Tokenizer
@@ -85,8 +85,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         path = None if self.path is None else existing_file(self.path)
         origin = sys.version if path is None else (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
         key = _CACHE_VERSION, type(self).__name__, origin, self.tokenizer.digest, self.tokenising_options()
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo_distloss" / "tokens"
-        cache = Path(self.cache_dir).expanduser() if self.cache_dir else default
+        cache = Path(self.cache_dir).expanduser() if self.cache_dir else cache_folder() / "tokens"
         return cached(cache, key, str(path or "the default data"), lambda notes: self.tokenise(path, notes))
 
     def setup(self, stage: str) -> None:

@@ -1,4 +1,4 @@
-"""Compiles the CPU kernel on first use, once for each processor and compiler."""
+"""Compiles the CPU kernels on first use, once for each processor and compiler."""
 
 import ctypes
 import hashlib
@@ -6,9 +6,12 @@ import os
 import shlex
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("softmax.cpp", "simd.h")]
+from nemo_distloss._environment import cache_folder
+
+_SOURCES = [Path(__file__).with_name(name) for name in ("softmax.cpp", "swiglu.cpp", "simd.h")]
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
 
 
@@ -45,10 +48,10 @@ def library_path() -> Path:
     digest.update(b"".join(_macros()))
     for source in _SOURCES:
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "nemo_distloss" / f"softmax-{digest.hexdigest()[:20]}.so"
+    return cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
 
 
+@cache
 def load_library() -> ctypes.CDLL:
     try:
         path = library_path()
@@ -57,7 +60,8 @@ def load_library() -> ctypes.CDLL:
             # Ranks may all build at once: each renames a whole file into place, so no lock can go stale.
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 built = Path(folder) / path.name
-                _compile(*_tuning(), "-shared", str(_SOURCES[0]), "-o", str(built))
+                units = [str(source) for source in _SOURCES if source.suffix == ".cpp"]
+                _compile(*_tuning(), "-shared", *units, "-o", str(built))
                 if not path.exists():
                     built.replace(path)
         return ctypes.CDLL(str(path))

@@ -18,6 +18,10 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr int64_t kStep = 2 * kLanes;
+constexpr int64_t kGrain = 32768;  // the fewest elements that are worth a thread
+constexpr double kLog2E = 1.4426950408889634;
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -118,7 +122,7 @@ struct Float16 {
   }
 };
 
-// Reads and writes one element, or 2 * kLanes of them as two vectors in no particular order.
+// Reads and writes one element, or kStep of them as two vectors in no particular order.
 template <class Format>
 struct Memory {
   using Element = uint16_t;
@@ -163,3 +167,20 @@ struct Memory<double> {
   static INLINE double get(const double* p) { return *p; }
   static INLINE void put(double* p, double x) { *p = x; }
 };
+
+// How much of a row is handled in vectors.
+template <class M>
+int64_t vector_part(int64_t length) {
+  return M::kVectorised ? length / kStep * kStep : 0;
+}
+
+// Calls `work` with the Memory for an index into FLOAT_DTYPES.
+template <class Work>
+void with_memory(int32_t dtype, Work work) {
+  switch (dtype) {
+    case 0: return work(Memory<Float16>{});
+    case 1: return work(Memory<BFloat16>{});
+    case 2: return work(Memory<float>{});
+    case 3: return work(Memory<double>{});
+  }
+}

@@ -1,4 +1,4 @@
-// The CPU kernel. interface.py defines what is computed; cpu_kernel.py calls this through ctypes.
+// The softmax kernel for the CPU. interface.py defines what is computed; cpu_kernel.py calls this through ctypes.
 #include <algorithm>
 #include <type_traits>
 
@@ -22,18 +22,11 @@ namespace {
 
 enum { kMax, kSumExp, kTarget, kSum, kSumED, kArgmax, kNumStats };
 constexpr int kNumFactors = 5;
-constexpr int64_t kStep = 2 * kLanes;
 constexpr int64_t kBlock = 2048;  // read twice, for its maximum and its sums, while it is in L1
-constexpr double kLog2E = 1.4426950408889634;
 
 template <class Element>
 Element* row_of(const Rows& rows, const Problem& p, int64_t row) {
   return static_cast<Element*>(rows.data) + row / p.inner * rows.outer_stride + row % p.inner * rows.inner_stride;
-}
-
-template <class M>
-int64_t vector_part(int64_t length) {
-  return M::kVectorised ? length / kStep * kStep : 0;
 }
 
 template <class M>
@@ -154,23 +147,17 @@ void grad_of_row(const Problem& p, int64_t row) {
 template <class Work>
 void for_each_row(const Problem& p, bool flag, Work work) {
   const auto run = [&](auto memory, auto cap, auto constant_flag) {
-    const int64_t rows = p.outer * p.inner, grain = std::max<int64_t>(1, 32768 / p.width);
+    const int64_t rows = p.outer * p.inner, grain = std::max<int64_t>(1, kGrain / p.width);
     // Rows that do not count cost little and come in runs, so the threads take rows as they go.
 #pragma omp parallel for num_threads(p.threads) schedule(guided, grain) if (rows > grain)
     for (int64_t row = 0; row < rows; ++row) work(memory, cap, constant_flag, row);
   };
-  const auto with_memory = [&](auto memory) {
+  with_memory(p.dtype, [&](auto memory) {
     constexpr std::true_type yes;
     constexpr std::false_type no;
     if (p.softcap != 0) flag ? run(memory, yes, yes) : run(memory, yes, no);
     else flag ? run(memory, no, yes) : run(memory, no, no);
-  };
-  switch (p.dtype) {
-    case 0: return with_memory(Memory<Float16>{});
-    case 1: return with_memory(Memory<BFloat16>{});
-    case 2: return with_memory(Memory<float>{});
-    case 3: return with_memory(Memory<double>{});
-  }
+  });
 }
 
 }  // namespace

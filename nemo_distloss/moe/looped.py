@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nemo_distloss._autocast import no_autocast
+from nemo_distloss.kernels.activation import activate, activate_backward
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.kernels.memory import fresh
 from nemo_distloss.moe.dispatch import Work
 
 _CPU_TILE = 1280  # rows
-_aten = torch.ops.aten
 
 
 class Tile(NamedTuple):
@@ -70,11 +70,7 @@ class _Looped(torch.autograd.Function):
             x, hidden, pre = (buffer[: sum(tile.sizes)] for buffer in buffers)
             torch.index_select(tokens, 0, rows[tile.span], out=x)
             pre = tile.multiply(x, first, saved[tile.span] if keep else pre)
-            if pre.shape[1] == ffn:
-                _aten.gelu.out(pre, out=hidden)
-            else:
-                _aten.silu.out(pre[:, :ffn], out=hidden).mul_(pre[:, ffn:])
-            tile.multiply(hidden.mul_(weights[tile.span, None]), second, x)
+            tile.multiply(activate(pre, weights[tile.span], hidden), second, x)
             out.index_add_(0, rows[tile.span], x.to(out.dtype))
         ctx.save_for_backward(tokens, weights, fc1, fc2, rows, saved)
         return out.to(tokens.dtype)
@@ -86,24 +82,6 @@ class _Looped(torch.autograd.Function):
             return *_backward(grad, ctx.counts, ctx.needs_input_grad[:4], *ctx.saved_tensors), None
 
 
-def _through_activation(pre: Tensor, weight: Tensor, hidden: Tensor, hidden_grad: Tensor, pre_grad: Tensor) -> Tensor:
-    """Fill ``hidden``, weighted, and ``pre_grad``. Return the gradient of ``weight``; ``hidden_grad`` is used up."""
-    wide = stat_dtype(pre.dtype)
-    if pre.shape == hidden.shape:
-        weight_grad = torch.mul(hidden_grad, _aten.gelu.out(pre, out=hidden), out=pre_grad).sum(1, dtype=wide)
-        hidden.mul_(weight)
-        _aten.gelu_backward(hidden_grad.mul_(weight), pre, grad_input=pre_grad)
-        return weight_grad
-    (gate, up), (gate_grad, up_grad) = pre.chunk(2, dim=1), pre_grad.chunk(2, dim=1)
-    torch.mul(hidden_grad, _aten.silu.out(gate, out=hidden), out=up_grad)
-    weight_grad = torch.mul(up_grad, up, out=gate_grad).sum(1, dtype=wide)
-    up_grad.mul_(weight)
-    weighted_up = torch.mul(up, weight, out=gate_grad)
-    hidden.mul_(weighted_up)
-    _aten.silu_backward(hidden_grad.mul_(weighted_up), gate, grad_input=gate_grad)
-    return weight_grad
-
-
 def _backward(grad: Tensor, counts: list[int], needed: tuple[bool, ...], *tensors: Tensor) -> list[Tensor | None]:
     tokens, weights, fc1, fc2, rows, saved = tensors
     (_, width, ffn), tiles, trained = fc2.shape, _tiles(counts, tokens), needed[2] or needed[3]
@@ -112,13 +90,13 @@ def _backward(grad: Tensor, counts: list[int], needed: tuple[bool, ...], *tensor
     for expert, count in enumerate(counts):
         if not count:
             fc1_grad[expert] = fc2_grad[expert] = 0
-    buffers, first, second = _scratch(tokens, tiles, width, ffn, ffn, fc1.shape[1]), fc1.unbind(), fc2.unbind()
+    buffers, first, second = _scratch(tokens, tiles, width, ffn, fc1.shape[1]), fc1.unbind(), fc2.unbind()
     for tile in tiles:
-        x, hidden, hidden_grad, pre_grad = (buffer[: sum(tile.sizes)] for buffer in buffers)
+        x, hidden, pre_grad = (buffer[: sum(tile.sizes)] for buffer in buffers)
         span = tile.span
         upstream = torch.index_select(grad, 0, rows[span], out=x)
-        tile.multiply(upstream, second, hidden_grad)
-        weights_grad[span] = _through_activation(saved[span], weights[span, None], hidden, hidden_grad, pre_grad)
+        tile.multiply(upstream, second, hidden)
+        weights_grad[span] = activate_backward(saved[span], weights[span], hidden, pre_grad)
         if trained:
             tile.add_weight_grads(upstream, hidden, fc2_grad)
             tile.add_weight_grads(pre_grad, torch.index_select(tokens, 0, rows[span], out=x), fc1_grad)
@@ -129,5 +107,6 @@ def _backward(grad: Tensor, counts: list[int], needed: tuple[bool, ...], *tensor
 
 
 def looped(work: Work, fc1: Tensor, fc2: Tensor) -> Tensor:
+    plan = work.rows, work.counts, torch.is_grad_enabled()
     with no_autocast(fc1.device):
-        return _Looped.apply(work.tokens, work.weights, fc1, fc2, (work.rows, work.counts, torch.is_grad_enabled()))
+        return _Looped.apply(work.tokens, work.weights.contiguous(), fc1, fc2, plan)
