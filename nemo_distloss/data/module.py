@@ -19,6 +19,8 @@ from nemo_distloss._environment import cache_folder
 from nemo_distloss.data.store import Notes, Store, cached
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.distributed.sequence import zigzag_multiple
+from nemo_distloss.vocab.geometry import round_up
 
 _CACHE_VERSION = 1  # raise it when the same file would be tokenised differently
 
@@ -133,13 +135,13 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
     def val_dataloader(self) -> Any:
         return self._loader("validation", len(self.held_out), lambda index: self.sample(self.held_out[index]))
 
-    def length_multiple(self) -> int:
-        """What a padded sequence's length must be a multiple of, at the trainer's layout."""
+    def padded_length(self, length: int) -> int:
+        """The shortest length from ``length`` up that the trainer's layout can split."""
         strategy: Any = getattr(self.trainer, "strategy", None)
         if strategy is None:
-            return 1
-        cp = strategy.context_parallel_size
-        return (2 * cp if cp > 1 else 1) * (strategy.tensor_model_parallel_size if strategy.sequence_parallel else 1)
+            return length
+        tp = strategy.tensor_model_parallel_size if strategy.sequence_parallel else 1
+        return round_up(length, zigzag_multiple(strategy.context_parallel_size) * tp)
 
 
 def padded(rows: Sequence[np.ndarray], length: int, fill: int = 0) -> Tensor:
@@ -147,10 +149,6 @@ def padded(rows: Sequence[np.ndarray], length: int, fill: int = 0) -> Tensor:
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return torch.from_numpy(table)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def listed(lines: list[int]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nemo_distloss.data.bundled import synthetic_pairs
 from nemo_distloss.data.conversations import read_pair
-from nemo_distloss.data.module import DataModule, listed, padded, round_up
+from nemo_distloss.data.module import DataModule, listed, padded
 from nemo_distloss.data.records import records
 from nemo_distloss.data.store import Notes
 
@@ -83,7 +83,7 @@ class PreferenceData(DataModule):
             "loss_mask": [np.arange(1, len(ids)) >= prompt for prompt, ids in sequences],
             "position_ids": [np.arange(len(ids) - 1) for _, ids in sequences],
         }
-        lengths = torch.tensor([round_up(len(row), self.length_multiple()) for row in columns["tokens"]])
+        lengths = torch.tensor([self.padded_length(len(row)) for row in columns["tokens"]])
         batch = {key: padded(rows, int(lengths.max())) for key, rows in columns.items()}
         if self.options["packed"]:
             kept = torch.arange(int(lengths.max())) < lengths[:, None]

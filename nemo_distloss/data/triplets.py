@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.data.bundled import docstring_pairs
-from nemo_distloss.data.module import DataModule, listed, padded, round_up
+from nemo_distloss.data.module import DataModule, listed, padded
 from nemo_distloss.data.records import Record, records
 from nemo_distloss.data.store import Notes
 
@@ -75,7 +75,7 @@ class TripletData(DataModule):
 
     def collate(self, samples: list[list[np.ndarray]]) -> dict[str, Tensor]:
         rows = [row if len(row) else np.array([self.tokenizer.pad_id]) for sample in samples for row in sample]
-        length = round_up(max(map(len, rows)), self.length_multiple())
+        length = self.padded_length(max(map(len, rows)))
         ids = padded(rows, length, self.tokenizer.pad_id)
         return {
             "input_ids": ids,

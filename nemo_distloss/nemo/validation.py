@@ -8,6 +8,8 @@ import torch
 from nemo.lightning.data import WrappedDataLoader
 from torch.utils.data import Dataset
 
+from nemo_distloss.vocab.geometry import round_up
+
 
 class Completed(Dataset[tuple[Any, bool]]):
     """A dataset's samples, each with whether it is real, and repeats up to a multiple of ``batch_size``."""
@@ -16,7 +18,7 @@ class Completed(Dataset[tuple[Any, bool]]):
         self.dataset, self.batch_size = dataset, batch_size
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.batch_size) * self.batch_size
+        return round_up(len(self.dataset), self.batch_size)
 
     def __getitem__(self, index: int) -> tuple[Any, bool]:
         return self.dataset[index % len(self.dataset)], index < len(self.dataset)

@@ -10,10 +10,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import NUM_STATS, stat_dtype
 from nemo_distloss.kernels.memory import fresh
-from nemo_distloss.vocab.geometry import Shard
+from nemo_distloss.vocab.geometry import Shard, round_up
 from nemo_distloss.vocab.softmax import Softmax
 
 # Every chunk reads and writes the weight's whole gradient, so fewer chunks are faster.
@@ -21,16 +22,14 @@ _CHUNK_BYTES = {"cpu": 104 * 2**20}
 _DEVICE_CHUNK_BYTES = 768 * 2**20
 _MAX_CHUNK_ROWS = 8192
 _ALIGN = 64
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+# A CPU's matrix product passes over its result several times, which is faster while that stays in cache.
+_CPU_BLOCK_COLUMNS = 1024
 
 
 def default_chunk_size(shard: Shard, dtype: torch.dtype, device: torch.device) -> int:
     """Rows in a chunk. Every chunk is a collective, so this uses only what all ranks of a group agree on."""
-    ranks = 1 if shard.group is None else shard.group.size()
-    row_bytes = _round_up(max(1, -(-shard.size // ranks)), _ALIGN) * dtype.itemsize
+    ranks = size_of(shard.group)
+    row_bytes = round_up(max(1, -(-shard.size // ranks)), _ALIGN) * dtype.itemsize
     rows = _CHUNK_BYTES.get(device.type, _DEVICE_CHUNK_BYTES) // row_bytes
     return min(_MAX_CHUNK_ROWS, max(_ALIGN, rows // _ALIGN * _ALIGN))
 
@@ -90,7 +89,7 @@ class Plan:
         """Chunks of about equal size. With no rows there is still one, in which the widths are checked."""
         count = len(self.labels)
         chunks = max(1, -(-count // self.chunk_size))
-        size = max(1, min(self.chunk_size, _round_up(-(-count // chunks), _ALIGN)))
+        size = max(1, min(self.chunk_size, round_up(-(-count // chunks), _ALIGN)))
         return [slice(start, min(count, start + size)) for start in range(0, max(count, 1), size)]
 
 
@@ -103,9 +102,18 @@ class Walk:
         self.weight = weight[: self.valid].to(plan.dtype)
         self.bias = None if bias is None else bias[: self.valid].to(plan.dtype)
 
+    def _project(self, hidden: Tensor, logits: Tensor) -> None:
+        step = _CPU_BLOCK_COLUMNS if hidden.is_cpu else max(1, self.valid)
+        for start in range(0, self.valid, step):
+            block = slice(start, start + step)
+            if self.bias is None:
+                torch.mm(hidden, self.weight[block].T, out=logits[:, block])
+            else:
+                torch.addmm(self.bias[block], hidden, self.weight[block].T, out=logits[:, block])
+
     def chunks(self) -> Iterator[Chunk]:
         plan, spans = self.plan, self.plan.spans()
-        buffer = fresh(self.weight, (spans[0].stop, _round_up(self.valid, _ALIGN)))  # rows stay aligned
+        buffer = fresh(self.weight, (spans[0].stop, round_up(self.valid, _ALIGN)))  # rows stay aligned
         for span in spans:
             labels = plan.labels[span]
             if plan.rows is None:  # a NaN in a row that does not count must not reach the weight's gradient
@@ -113,10 +121,7 @@ class Walk:
             else:
                 hidden = self.hidden.index_select(0, plan.rows[span]).to(plan.dtype)
             logits = buffer[: len(labels)]
-            if self.bias is None:
-                torch.mm(hidden, self.weight.T, out=logits[:, : self.valid])
-            else:
-                torch.addmm(self.bias, hidden, self.weight.T, out=logits[:, : self.valid])
+            self._project(hidden, logits[:, : self.valid])
             yield Chunk(span, hidden, labels, logits)
 
     def new_stats(self) -> Tensor:

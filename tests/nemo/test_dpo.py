@@ -34,7 +34,7 @@ STEPS = {
 
 
 def collate(packed, samples):
-    data = SimpleNamespace(options={"packed": packed}, reference=REFERENCE, length_multiple=lambda: 8)
+    data = SimpleNamespace(options={"packed": packed}, reference=REFERENCE, padded_length=lambda n: n + -n % 8)
     return PreferenceData.collate(data, samples)
 
 

@@ -43,6 +43,15 @@ def test_the_head_multiplies_no_more_than_it_must(head, reduction, ignored, froz
     assert counter.get_total_flops() == products * 2 * 10 * 8 * 33
 
 
+def test_a_head_wider_than_one_block_of_columns():
+    inputs, labels = [leaf(torch.randn(shape)) for shape in ((9, 8), (2600, 8), (2600,))], torch.randint(2501, (9,))
+    ours = dl.linear_cross_entropy(*inputs[:2], labels, bias=inputs[2], vocab=dl.Vocab(2501), chunk_size=4)
+    plain = dense.cross_entropy(torch.nn.functional.linear(*(x.double() for x in inputs))[:, :2501], labels)
+    assert_near(ours, plain)
+    for grads in zip(torch.autograd.grad(ours, inputs), torch.autograd.grad(plain, inputs), strict=True):
+        assert_near(*grads)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(head, reentrant):
     checkpoint(dl.linear_cross_entropy, *head, use_reentrant=reentrant).backward()
