@@ -17,6 +17,7 @@ from typing import Any
 
 from nemo_distloss import _console
 from nemo_distloss.cli.main import USER_ERRORS
+from nemo_distloss.distributed.loopback import loopback_interface
 
 
 def is_a_rank() -> bool:
@@ -32,7 +33,7 @@ def _free_port() -> int:
 
 def _start(rank: int, ranks: int, port: int, job: Path) -> subprocess.Popen[bytes]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), "GLOO_SOCKET_IFNAME": loopback_interface()}
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     environment = defaults | dict(os.environ) | {name: str(value) for name, value in place.items()}
     for name in ("SLURM_NTASKS", "SLURM_PROCID"):  # inside an allocation, these would hide the ranks from Lightning

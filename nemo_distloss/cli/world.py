@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from nemo_distloss.distributed.groups import loopback_store
+from nemo_distloss.distributed.loopback import loopback_store
 
 
 def local_device() -> torch.device:

@@ -1,7 +1,6 @@
 """NeMo's strategy, on gloo ranks."""
 
 import os
-import socket
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +8,7 @@ from nemo.lightning import MegatronStrategy
 
 from nemo_distloss._console import say
 from nemo_distloss.cpu.mode import enable
-from nemo_distloss.distributed.groups import loopback_store
+from nemo_distloss.distributed.loopback import loopback_interface, loopback_store
 
 
 class CpuStrategy(MegatronStrategy):
@@ -24,7 +23,7 @@ class CpuStrategy(MegatronStrategy):
         cluster = self.cluster_environment
         if self.num_nodes == 1 and not dist.is_torchelastic_launched():  # torchrun brings a store of its own
             self.store = loopback_store(cluster.main_port, cluster.global_rank(), cluster.world_size())
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback_interface())
         super().setup_distributed()
         ranks = f"{self.world_size} gloo rank{'s' * (self.world_size > 1)}"
         say(f"No GPU: nemo_distloss.cpu runs Megatron and NeMo on {ranks}.")

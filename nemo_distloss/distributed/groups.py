@@ -1,6 +1,5 @@
 """Turns a group argument into a process group, or ``None`` where there is nobody to talk to."""
 
-import socket
 import sys
 from typing import Literal, TypeAlias
 
@@ -49,9 +48,3 @@ def size_of(group: ProcessGroup | None) -> int:
 
 def rank_in(group: ProcessGroup | None) -> int:
     return 0 if group is None else dist.get_rank(group)
-
-
-def loopback_store(port: int, rank: int, ranks: int) -> dist.Store:
-    """A store for the ranks of one machine. torch's own would listen on every interface."""
-    listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    return dist.TCPStore("127.0.0.1", port, ranks, rank == 0, master_listen_fd=listener, use_libuv=False)
