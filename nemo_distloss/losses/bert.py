@@ -38,6 +38,7 @@ class BertLoss(Loss):
     add_sop_loss: bool = True
 
     batch_keys = ("labels", "loss_mask", "is_random", "sample_mask")
+    _token_term = "lm_loss"
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         counts = MaskedTokenLoss().counts(batch)

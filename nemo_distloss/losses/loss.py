@@ -25,6 +25,7 @@ class Loss(ABC):
     #: The keys of the batch that the loss reads. The adapter keeps them for it.
     batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask")
 
+    _token_term: str | None = None  # the term, if any, that counts the tokens of the loss mask as Megatron would
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # for a checkpoint to make it again
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

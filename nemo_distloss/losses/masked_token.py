@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_choice, check_shape
+from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.loss import Batch, Loss, required
 from nemo_distloss.losses.sequences import per_token, sequence_sums
@@ -54,16 +55,18 @@ class MaskedTokenLoss(Loss):
     def __post_init__(self) -> None:
         check_choice("average", self.average, ("token", "sequence"))
         CrossEntropy(self.label_smoothing, self.z_loss)
+        self._token_term = "lm_loss" if self.average == "token" else None
 
     def _weights(self, tokens: Tensor, batch: Batch) -> Tensor:
         if self.average == "token":
             return tokens
-        return tokens / per_token(nonzero(sequence_sums(tokens, batch)), tokens, batch)
+        # Every CP rank counts every sequence, to keep the count whole, so the sum is multiplied to match.
+        return tokens * size_of(resolve("auto", "cp")) / per_token(nonzero(sequence_sums(tokens, batch)), tokens, batch)
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)
-        # Each sequence's weights add up to 1, so their sum counts sequences, once, however CP splits them.
-        return {"lm_loss": self._weights(tokens, batch).sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
+        items = tokens if self.average == "token" else sequence_sums(tokens, batch) != 0
+        return {"lm_loss": items.sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
 
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         tokens = token_weights(batch)

@@ -115,11 +115,9 @@ class Objective:
         self, batch: Batch, sums: dict[str, Tensor], counts: dict[str, Tensor], config: Any
     ) -> tuple[Tensor, ...]:
         per_token, term = getattr(config, "calculate_per_token_loss", False), next(iter(sums))
-        # The count of a mean per sequence is fractional under CP, and Megatron needs an integer.
-        split = getattr(self.loss, "average", None) == "sequence" and resolve("auto", "cp") is not None
-        single = len(sums) == 1 and not split
+        single, of_tokens = len(sums) == 1, term == self.loss._token_term
         dense = getattr(config, "num_moe_experts", None) is None  # an MoE layer takes the count to be tokens
-        exact = per_token and single and (dense or term == "lm_loss")
+        exact = per_token and single and (dense or of_tokens)
         if not exact and not self._warned and sums[term].requires_grad:
             self._warned = True
             warnings.warn(
@@ -127,7 +125,7 @@ class Objective:
                 "they hold different counts. Add the DistLoss callback (without NeMo: ForwardStep) to make it exact.",
                 stacklevel=2,
             )
-        if exact or (single and term == "lm_loss"):
+        if exact or (single and of_tokens):
             count = counts[term]
             rule = "without DistLoss or ForwardStep, a micro-batch's count must be a whole number"
             if sums[term].requires_grad:  # in validation only the report matters

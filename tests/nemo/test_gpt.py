@@ -82,14 +82,15 @@ def smoothed_per_sequence():
     return [DistLoss(MaskedTokenLossReduction(label_smoothing=0.1, z_loss=0.01, average="sequence"))]
 
 
+def sequence_mean(weights, **options):
+    counted = [sample for sample in text_samples() if sample["loss_mask"].any()]
+    return sum(token_mean(weights, [sample], **options) for sample in counted) / len(counted)
+
+
 @pytest.mark.parametrize("layout", [{"dp": 2, "cp": 2}, {"tp": 2, **PER_TOKEN}], ids=layout_id)
 def test_options_and_metrics(megatron_ranks, layout):
-    def sequence_mean(weights):
-        counted = [sample for sample in text_samples() if sample["loss_mask"].any()]
-        return sum(token_mean(weights, [s], label_smoothing=0.1, z_loss=0.01) for s in counted) / len(counted)
-
     results, batch = run(megatron_ranks, layout, smoothed_per_sequence), default_collate(text_samples())
-    assert_exact(results, sequence_mean)
+    assert_exact(results, partial(sequence_mean, label_smoothing=0.1, z_loss=0.01))
     weights = whole(results, "weights")
     right = logits_of(weights, batch).argmax(-1) == batch["labels"]
     assert results[0].logged["accuracy"] == pytest.approx(right[batch["loss_mask"] > 0].double().mean().item())
@@ -108,9 +109,11 @@ def test_validation_is_exact_with_a_partial_last_batch(megatron_ranks, layout):
 
 
 class OwnLossModel(llm.GPTModel):
+    average = "token"
+
     @property
     def training_loss_reduction(self):
-        self._training_loss_reduction = self._training_loss_reduction or MaskedTokenLossReduction()
+        self._training_loss_reduction = self._training_loss_reduction or MaskedTokenLossReduction(average=self.average)
         return self._training_loss_reduction
 
 
@@ -130,6 +133,15 @@ def without_callback(per_token):
 @pytest.mark.parametrize("per_token", [True, False])
 def test_without_the_callback_it_is_exact_or_warns_once(megatron_ranks, per_token):
     assert (errors(megatron_ranks(2, without_callback, per_token), token_mean)[1] < 1e-5) == per_token
+
+
+class PerSequenceModel(OwnLossModel):
+    average = "sequence"
+
+
+def test_without_the_callback_a_mean_per_sequence_is_exact_under_cp(megatron_ranks):
+    layout = {"cp": 2, "mbs": 2, "vocab_size": VOCABULARY, "cross_entropy_loss_fusion": False, **PER_TOKEN}
+    assert_exact(run(megatron_ranks, layout, list, model=partial(llama, PerSequenceModel)), sequence_mean)
 
 
 class CappedLayer(ColumnParallelLinear):

@@ -7,8 +7,8 @@ from torch.utils.data import default_collate
 from nemo_distloss.megatron.head import language_model
 from nemo_distloss.recipes.layers import moe_layers
 from tests import dense_models
-from tests.nemo.harness import run, text_samples
-from tests.nemo.test_gpt import PER_TOKEN, SHARDED, distloss, token_mean
+from tests.nemo.harness import llama, one_step, run, text_samples
+from tests.nemo.test_gpt import PER_TOKEN, SHARDED, PerSequenceModel, distloss, token_mean
 from tests.parity import errors, layout_id, whole
 
 EXPERTS = {
@@ -58,6 +58,15 @@ def test_the_objective_is_the_same_at_every_layout(megatron_ranks, layout):
     expected = pooled_losses(whole(results, "weights")).mean((0, 1)).tolist()
     assert [logged["moe/aux_loss"], logged["moe/z_loss"]] == pytest.approx(expected, 1e-5)
     assert sum(logged[f"moe/load_{expert}"] for expert in range(4)) == pytest.approx(1)
+
+
+def counting_sequences():
+    with pytest.warns(UserWarning, match="Add the DistLoss callback"):
+        one_step(list, partial(llama, PerSequenceModel), cross_entropy_loss_fusion=False, **EXPERTS, **PER_TOKEN)
+
+
+def test_without_the_callback_a_count_that_is_not_of_tokens_warns(megatron_ranks):
+    megatron_ranks(1, counting_sequences)
 
 
 def optimizer_finds_its_state(model):
