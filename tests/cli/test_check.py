@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from nemo.lightning.megatron_parallel import MaskedTokenLossReduction
@@ -13,6 +14,7 @@ from tests.nemo.harness import hand_world_to_lightning
 STOCK = "nemo.lightning.megatron_parallel.MaskedTokenLossReduction"
 
 
+@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs four GPUs, or none")
 def test_the_command_starts_its_own_ranks(capsys):
     assert main(["check", "--tp", "2", "--cp", "2", "--ep", "2"]) == 0
     output = capsys.readouterr().out

@@ -113,7 +113,7 @@ class Problems:
         options: Any = {"vocab": self.vocab, "cp_group": self.cp, "cu_seqlens": self.boundaries}
         whole = _leaves([self.draw(1, labels.shape[1], self.padded)], torch.float64)
         ours, logits = _leaves([whole[0][:, positions, self.columns]], torch.float32), whole[0][0, :, :_SIZE]
-        sides = ours, whole, lambda grad: [grad[:, positions, self.columns]]
+        sides: tuple[Any, Any, Any] = ours, whole, lambda grad: [grad[:, positions, self.columns]]
         sources = torch.cat([sequence[:-1] for sequence in self.sequences])
         plain = F.cross_entropy(logits[sources], labels[0, sources + 1])
         yield self.compare(
@@ -126,6 +126,22 @@ class Problems:
         sums, ratios = dl.compute_log_probs(ours[0], labels[:, positions], **options).sums, plain - reference
         preference = losses.preference_losses(sums[:2], sums[1:], reference[:2], reference[1:])
         yield self.compare("preference_losses", preference, -F.logsigmoid(0.1 * (ratios[:2] - ratios[1:])), *sides)
+
+        whole = _leaves([self.draw(1, labels.shape[1], _WIDTH), self.draw(self.padded, _WIDTH) / 4], torch.float64)
+        ours, logits = _leaves([whole[0][:, positions], whole[1][self.columns]], torch.float32), F.linear(*whole)[0]
+        ours[1].register_hook(lambda grad: all_reduce(grad, self.cp))  # as DDP would
+        sides = ours, whole, lambda hidden, weight: [hidden[:, positions], weight[self.columns]]
+        plain = torch.stack(
+            [-F.cross_entropy(logits[s, :_SIZE], labels[0, s], reduction="sum") for s in self.sequences]
+        )
+        sums = dl.linear_compute_log_probs(ours[0], ours[1], labels[:, positions], **options).sums
+        yield self.compare("linear_compute_log_probs, packed", sums, plain, *sides)
+
+    def sentence_order(self) -> Iterator[Row]:
+        whole, orders = _leaves([self.draw(7, 2)], torch.float64), torch.arange(7, device=self.device) % 3 - 1
+        ours, plain = _leaves(whole, torch.float32), F.cross_entropy(whole[0], orders, ignore_index=-1)
+        loss = losses.sentence_order_prediction_loss(ours[0], orders)
+        yield self.compare("sentence_order_prediction_loss", loss, plain, ours, whole, lambda grad: [grad])
 
     def ranking(self) -> Iterator[Row]:
         counts = [3 + rank for rank in range(self.layout.dp)]
@@ -197,4 +213,5 @@ class Problems:
 def check_ops(layout: Layout, device: torch.device) -> list[Row]:
     problems = Problems(layout, device)
     by_dtype = [row for check in (problems.softmax, problems.experts) for dtype in _LIMITS for row in check(dtype)]
-    return sorted([*by_dtype, *problems.sequences_over_cp(), *problems.ranking(), *problems.embeddings()])
+    others = problems.sequences_over_cp, problems.sentence_order, problems.ranking, problems.embeddings
+    return sorted([*by_dtype, *(row for check in others for row in check())])
