@@ -21,15 +21,18 @@ def last_checkpoint(folder: Path) -> Path | None:
     return max(whole, key=step_of, default=None)
 
 
+def required_checkpoint(folder: Path) -> Path:
+    if (checkpoint := last_checkpoint(folder)) is None:
+        raise ValueError(f"the run in {folder} has no whole checkpoint yet")
+    return checkpoint
+
+
 def nemo_checkpoint(path: Path) -> Path | None:
     """``path`` if it is a NeMo checkpoint, or its last one if it is a run."""
     path = path.expanduser()
     if (path / "weights").is_dir():
         return path
-    checkpoint = last_checkpoint(path)
-    if checkpoint is None and (path / RECORD).exists():
-        raise ValueError(f"the run in {path} has no whole checkpoint yet")
-    return checkpoint
+    return required_checkpoint(path) if (path / RECORD).exists() else last_checkpoint(path)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

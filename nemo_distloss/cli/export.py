@@ -10,9 +10,7 @@ from nemo_distloss.recipes import runs
 
 def run(options: Namespace) -> int:
     source, folder = Path(options.run), Path(options.folder)
-    record, checkpoint = runs.read_record(source), runs.last_checkpoint(source)
-    if checkpoint is None:
-        raise ValueError(f"the run in {source} has no whole checkpoint yet")
+    record, checkpoint = runs.read_record(source), runs.required_checkpoint(source)
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty")
     require_nemo()
@@ -26,4 +24,6 @@ def run(options: Namespace) -> int:
     tokenizer = AutoTokenizer.from_pretrained(source / "tokenizer")
     export(checkpoint / "weights", record["model"], tokenizer, record["data"]["seq_length"], folder)
     print(f"Wrote the model after {runs.step_of(checkpoint) + 1} steps to {folder}.")
+    if record["model"].get("moe_expert_capacity_factor"):
+        print("Mixtral has no expert capacity: its logits are those of the run's model with no choice dropped.")
     return 0

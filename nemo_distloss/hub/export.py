@@ -10,10 +10,10 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from torch import Tensor
 
-from nemo_distloss.hub.families import BERT, BERT_WITH_HEADS, GPT2, LLAMA, ROPE_SCALING, Family, Settings
+from nemo_distloss.hub.families import BERT, BERT_WITH_HEADS, GPT2, LLAMA, MIXTRAL, ROPE_SCALING, Family, Settings
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
-_NO_COUNTERPART = ("num_moe_experts", "window_size", "rotary_interleaved", "seq_len_interpolation_factor")
+_NO_COUNTERPART = ("window_size", "rotary_interleaved", "seq_len_interpolation_factor")
 
 
 def _family(settings: Settings) -> Family:
@@ -23,11 +23,14 @@ def _family(settings: Settings) -> Family:
         if not (settings["pooled"] or settings["bert_binary_head"]):
             raise ValueError("a BERT that was trained without the sentence-order head cannot be exported")
         return BERT if settings["pooled"] else BERT_WITH_HEADS
-    for family in (LLAMA, GPT2):
-        plain = settings["class"].startswith(("GPTConfig", "Llama"))  # others change the arithmetic in code
-        if plain and all(settings.get(name) == value for name, value in family.fixed.items()):
-            return family
-    raise ValueError(f"only models of the GPT-2, Llama and BERT families can be exported, not this {settings['class']}")
+    if settings["class"].startswith(("GPTConfig", "Llama")):  # others change the arithmetic in code
+        for family in (MIXTRAL,) if settings.get("num_moe_experts") else (LLAMA, GPT2):
+            differing = [f"{name}={settings.get(name)}" for name, x in family.fixed.items() if settings.get(name) != x]
+            if not differing:
+                return family
+            if family is MIXTRAL:
+                raise ValueError(f"a model with experts is exported as Mixtral, which has no {', '.join(differing)}")
+    raise ValueError(f"only models of the GPT-2, Llama, Mixtral and BERT families export, not this {settings['class']}")
 
 
 def read_checkpoint(weights: Path) -> dict[str, Tensor]:

@@ -59,6 +59,7 @@ class Family:
     layers: tuple[str, str]  # the prefix of the layers in Megatron and in transformers
     layer_weights: Mapping[str, Link]
     required: Settings = field(default_factory=dict)  # what transformers' config must say
+    expert_weights: Mapping[str, Link] = field(default_factory=dict)  # with {} for the expert's number
 
     def links(self, settings: Settings) -> Iterator[tuple[str, tuple[int, ...], Link]]:
         """Every weight's key and index in a Megatron checkpoint, and its link."""
@@ -66,9 +67,11 @@ class Family:
             if key != "output_layer.weight" or not settings["share_embeddings_and_output_weights"]:
                 yield key, (), link
         for layer in range(settings["num_layers"]):
-            for key, link in self.layer_weights.items():
-                names = tuple(f"{self.layers[1]}.{layer}.{name}" for name in link.names)
-                yield f"{self.layers[0]}.{key}", (layer,), link._replace(names=names)
+            experts = [((layer, expert), self.expert_weights) for expert in range(settings.get("num_moe_experts") or 0)]
+            for index, weights in [((layer,), self.layer_weights), *experts]:
+                for key, link in weights.items():
+                    names = tuple(f"{self.layers[1]}.{layer}.{name.format(*index[1:])}" for name in link.names)
+                    yield f"{self.layers[0]}.{key}", index, link._replace(names=names)
 
 
 _TIED = {"share_embeddings_and_output_weights": "tie_word_embeddings"}
@@ -207,6 +210,38 @@ BERT_WITH_HEADS = replace(
             "binary_head.": "cls.seq_relationship",
         },
         bias=True,
+    ),
+)
+
+# Llama with experts in every layer. It too is only ever exported.
+MIXTRAL = replace(
+    LLAMA,
+    model_type="mixtral",
+    model_class="MixtralForCausalLM",
+    fixed={
+        **LLAMA.fixed,
+        "moe_layer_freq": 1,
+        "moe_router_score_function": "softmax",
+        "moe_router_pre_softmax": False,
+        "moe_router_topk_scaling_factor": None,
+        "moe_router_num_groups": None,
+        "moe_router_enable_expert_bias": False,
+        "moe_shared_expert_intermediate_size": None,
+    },
+    settings={ours: theirs for ours, theirs in LLAMA.settings.items() if ours != "ffn_hidden_size"}
+    | {
+        "moe_ffn_hidden_size": "intermediate_size",
+        "num_moe_experts": "num_local_experts",
+        "moe_router_topk": "num_experts_per_tok",
+    },
+    layer_weights={key: link for key, link in LLAMA.layer_weights.items() if not key.startswith("mlp.")}
+    | _modules({"pre_mlp_layernorm.": "post_attention_layernorm", "mlp.router.": "block_sparse_moe.gate"}, bias=False),
+    expert_weights=_modules(
+        {
+            "mlp.experts.experts.linear_fc1.": "block_sparse_moe.experts.{}.w1 block_sparse_moe.experts.{}.w3",
+            "mlp.experts.experts.linear_fc2.": "block_sparse_moe.experts.{}.w2",
+        },
+        bias=False,
     ),
 )
 

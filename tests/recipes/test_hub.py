@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -86,6 +88,24 @@ def test_dpo_starts_from_a_nemo_checkpoint(megatron_ranks, tmp_path):
     assert rows[0]["loss"] == pytest.approx(math.log(2), 1e-6)
     assert main(["export", str(tmp_path / "gpt"), str(tmp_path / "out")]) == 0
     assert_reference_is_transformers(tmp_path / "dpo", tmp_path / "out")
+
+
+def test_a_model_with_experts_exports_as_mixtral(megatron_ranks, tmp_path):
+    experts = "recipe=moe model=moe_dropless model.init_std=0.2"
+    train(megatron_ranks, tmp_path / "moe", f"{experts} parallel.dp=2 parallel.ep=2")
+    train(megatron_ranks, tmp_path / "dpo", f"{pairs_file(tmp_path)} model.source={tmp_path}/moe {FROZEN}")
+    assert main(["export", str(tmp_path / "moe"), str(tmp_path / "out")]) == 0
+    assert_reference_is_transformers(tmp_path / "dpo", tmp_path / "out")
+
+
+def test_export_says_what_mixtral_lacks(tmp_path, capsys):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/moe", tmp_path / "run")
+    Tokenizer().tokenizer.save_pretrained(run / "tokenizer")
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    assert "no expert capacity" in capsys.readouterr().out
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"softmax"', '"sigmoid"'))
+    assert main(["export", str(run), str(tmp_path / "other")]) == 1
+    assert "has no moe_router_score_function=sigmoid" in capsys.readouterr().err
 
 
 def test_embeddings_are_those_of_sentence_transformers(megatron_ranks, tmp_path):
