@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -42,12 +43,20 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def check_number(name: str, value: float) -> None:
+    """A tensor would pass the comparisons, and then get no gradient, or only part of it."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {'a tensor' if isinstance(value, Tensor) else repr(value)}")
+
+
 def check_positive(name: str, value: float) -> None:
+    check_number(name, value)
     if not 0 < value < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value!r}")
 
 
 def check_range(name: str, value: float, low: float, high: float | None = None) -> None:
+    check_number(name, value)
     if high is None and not low <= value < math.inf:
         raise ValueError(f"{name} must be finite and at least {low}, got {value!r}")
     if high is not None and not low <= value <= high:

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from nemo_distloss._autograd import first_order
 from nemo_distloss.distributed.groups import rank_in, size_of
 
 # torch 2.13 renamed these two and warns about the old names.
@@ -77,6 +78,7 @@ class _LinearMap(torch.autograd.Function):
         return forward(tensor)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.adjoint(grad), None
 
@@ -112,7 +114,11 @@ def gather_whole(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Te
         return tensor
     length = tensor.shape[dim]
     own_part = partial(torch.narrow, dim=dim, start=rank_in(group) * length, length=length)
-    return _LinearMap.apply(tensor, (lambda part: all_gather(part, group, dim).contiguous(), own_part))
+
+    def whole(part: Tensor) -> Tensor:  # not a view, which could not be changed in place afterwards
+        return all_gather(part, group, dim).clone(memory_format=torch.contiguous_format)
+
+    return _LinearMap.apply(tensor, (whole, own_part))
 
 
 def scatter_sum(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
@@ -133,6 +139,5 @@ def exchange(tensor: Tensor, send: list[int], receive: list[int], group: Process
 
 def pad_to(tensor: Tensor, length: int, dim: int = 0) -> Tensor:
     """Append zeros along ``dim``: gloo and NCCL gather equal shapes only."""
-    shape = list(tensor.shape)
-    shape[dim] = length - shape[dim]
-    return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor
+    missing, later_dims = length - tensor.shape[dim], tensor.dim() - 1 - dim % tensor.dim()
+    return torch.nn.functional.pad(tensor, (0, 0) * later_dims + (0, missing)) if missing else tensor

@@ -69,7 +69,7 @@ class ScoreHistogram:
     def __call__(self, score: float) -> float: ...
     def __call__(self, score: Tensor | float) -> Tensor | float:
         if not isinstance(score, Tensor):
-            return self(torch.tensor(score, dtype=torch.float64)).item()
+            return self(torch.tensor(score, dtype=torch.float64 if isinstance(score, float) else None)).item()
         score = score if score.is_floating_point() else score.double()
         lows, highs, shares = self._bins.to(score.device).T
         # The edges are rounded as the scores were, so that 0.7 in fp32 is still the edge 0.7.

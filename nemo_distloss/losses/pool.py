@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from nemo_distloss._autocast import no_autocast
+from nemo_distloss._autograd import first_order, no_autocast
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import NUM_STATS
 from nemo_distloss.vocab.geometry import Shard, Vocab
@@ -73,14 +72,14 @@ class _Scores(torch.autograd.Function):
             if duplicates is not None:
                 scores.masked_fill_(duplicates, -torch.inf)
             stats[rows] = softmax.stats(scores, pool.own[rows])
-            ahead[rows] = scores.ge_(scores.gather(1, pool.own[rows, None])).sum(1) - 1
+            ahead[rows] = scores.ge_(scores.gather(1, pool.own[rows, None])).sum(1).clamp(min=1) - 1
         ctx.save_for_backward(queries, positives, stats, known)
         ctx.pool = pool
         summary = softmax.summary(stats, pool.own)
         return summary.log_prob, summary.log_sum_exp, total, candidates, ahead
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, log_prob: Tensor, log_sum_exp: Tensor, total: Tensor, *_: Any) -> Any:
         queries, positives, stats, known = ctx.saved_tensors
         pool, softmax = ctx.pool, ctx.pool.softmax(positives)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from nemo_distloss._checks import check_choice, check_float, check_positive, check_range, check_shape
+from nemo_distloss._checks import check_choice, check_float, check_number, check_positive, check_range, check_shape
 from nemo_distloss.kernels.interface import stat_dtype
 
 
@@ -23,6 +23,7 @@ class Settings:
         check_choice("kind", self.kind, FORMULAS)
         check_positive("beta", self.beta)
         check_range("gamma", self.gamma, 0)
+        check_number("label_smoothing", self.label_smoothing)
         if not 0 <= self.label_smoothing < 0.5:
             raise ValueError(f"label_smoothing must be in [0, 0.5), got {self.label_smoothing}")
         for option in ("label_smoothing", "gamma"):
@@ -129,6 +130,7 @@ def preference_losses(
     settings = Settings(kind, beta, label_smoothing, gamma)
     check_range("nll_weight", nll_weight, 0)
     check_float("chosen", chosen)
+    check_float("rejected", rejected)
     others = {"rejected": rejected, "ref_chosen": ref_chosen, "ref_rejected": ref_rejected}
     for name, tensor in (others | {"chosen_lengths": chosen_lengths, "rejected_lengths": rejected_lengths}).items():
         if tensor is not None:

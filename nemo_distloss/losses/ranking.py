@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_distloss._autocast import no_autocast
+from nemo_distloss._autograd import no_autocast
 from nemo_distloss._checks import check_float, check_integer, check_positive, check_range, check_shape
 from nemo_distloss.distributed.collectives import all_gather, gather, pad_to
 from nemo_distloss.distributed.groups import Group, rank_in, resolve
@@ -51,10 +51,12 @@ def _gathered(positives: Tensor, ids: Tensor | None, group: ProcessGroup | None)
     """Every rank's positives and ids, and where ours start. The ranks may hold different numbers."""
     if group is None:
         return positives, ids, 0
-    ours = torch.tensor([[len(positives), ids is not None]], device=positives.device)
-    counts, has_ids = all_gather(ours, group).T.tolist()
+    ours = torch.tensor([[len(positives), ids is not None, positives.requires_grad]], device=positives.device)
+    counts, has_ids, needs_grad = all_gather(ours, group).T.tolist()
     if any(has_ids) and ids is None:
         raise ValueError("positive_ids must be given on every rank of gather_group, or on none")
+    if any(needs_grad) and not positives.requires_grad:  # this rank must join the others' backward all the same
+        positives = positives.detach().requires_grad_()
     longest = max(counts)
 
     def unpadded(whole: Tensor) -> Tensor:
@@ -83,16 +85,15 @@ class Ranking:
     def _scaled(self, dots: Tensor) -> Tensor:
         return self.scale * (dots.clamp(-1, 1) if self.clamp else dots)
 
-    def _positives(self, queries: Tensor, positives: Tensor, ids: Tensor | None) -> PoolScores:
+    def _positives(self, own: Tensor, queries: Tensor, positives: Tensor, ids: Tensor | None) -> PoolScores:
         if not self.in_batch:
-            own = self._scaled(_dots(queries, positives[:, None]))[:, 0]
             return PoolScores(torch.zeros_like(own), own, own, torch.ones_like(own), torch.zeros_like(own))
         positives, ids, start = _gathered(positives, ids, self.group)
-        own = torch.arange(start, start + len(queries), device=queries.device)
-        return score_pool(queries, positives, Pool(own, ids, self.scale, self.clamp))
+        places = torch.arange(start, start + len(queries), device=queries.device)
+        return score_pool(queries, positives, Pool(places, ids, self.scale, self.clamp))
 
     def __call__(self, examples: Examples) -> tuple[Tensor, Tensor]:
-        """Each example's loss, and the rank of its positive, from 1. A tie counts against it."""
+        """Each example's loss, and the rank of its positive, from 1. A tie or a NaN counts against it."""
         dtype = reduce(torch.promote_types, (x.dtype for x in examples[:3]), torch.float32)
         queries, positives, negatives = (x.to(dtype) for x in examples[:3])
         if examples.negative_mask is None:
@@ -101,15 +102,15 @@ class Ranking:
             real = examples.negative_mask.bool()
             negatives = torch.where(real[..., None], negatives, 0)
         with no_autocast(queries.device):
-            hard = self._scaled(_dots(queries, negatives))
-            pool = self._positives(queries, positives, examples.positive_ids)
+            hard, own = (self._scaled(_dots(queries, candidates)) for candidates in (negatives, positives[:, None]))
+            pool = self._positives(own[:, 0], queries, positives, examples.positive_ids)
         relative = torch.where(real, hard - pool.log_sum_exp[:, None], -torch.inf)
         growth = torch.nn.functional.pad(relative, (1, 0)).logsumexp(1)  # of the normaliser, by the negatives
         losses = growth - pool.log_prob
         if self.label_smoothing:
             mean_score = (pool.total + hard.sum(1)) / (pool.candidates + real.sum(1))
             losses = losses.lerp(pool.log_sum_exp + growth - mean_score, self.label_smoothing)
-        return losses, 1 + pool.ahead + (relative >= pool.log_prob[:, None]).sum(1)
+        return losses, 1 + pool.ahead + (real & ~(hard < own)).sum(1)
 
 
 def hard_negative_losses(

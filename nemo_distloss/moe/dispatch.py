@@ -57,8 +57,12 @@ class ExpertGroup(nn.Module, ABC):
     def forward(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """``[T, H]``, from ``[T, K]`` choices and weights. The expert ``num_experts`` stands for none."""
         ep, tp = self.ep_group, self.tp_group
-        everyone = all_gather(all_gather(count_choices(experts, self.num_experts)[None, :-1], ep)[None], tp)
-        counts = everyone.cpu()  # [TP, EP, E]
+        message = count_choices(experts, self.num_experts)
+        message[-1:].fill_(tokens.requires_grad)  # in place of the count of none
+        everyone = all_gather(all_gather(message[None], ep)[None], tp)
+        counts, needs_grad = everyone.cpu().split(self.num_experts, dim=2)  # [TP, EP, E], [TP, EP, 1]
+        if needs_grad.any() and not tokens.requires_grad:  # this rank must join the others' backward all the same
+            tokens = tokens.detach().requires_grad_()
         ours = counts[rank_in(tp), rank_in(ep)].tolist()
         order = experts.flatten().argsort(stable=True)[: sum(ours)]
         work = Work(tokens, order // experts.shape[1], weights.flatten().index_select(0, order), ours)

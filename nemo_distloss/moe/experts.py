@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from nemo_distloss._autocast import autocast_dtype
+from nemo_distloss._autograd import autocast_dtype
 from nemo_distloss._checks import check_choice, check_count, check_shape
 from nemo_distloss.distributed.groups import Group, rank_in, size_of
 from nemo_distloss.moe.dispatch import ExpertGroup, Work, combine

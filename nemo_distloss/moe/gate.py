@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nemo_distloss._autocast import no_autocast
+from nemo_distloss._autograd import no_autocast
 from nemo_distloss._checks import check_count
+from nemo_distloss.kernels.interface import stat_dtype
 
 
 class StaysFP32(nn.Module):
@@ -19,6 +20,11 @@ class StaysFP32(nn.Module):
             return tensor.to(moved.device) if moved.dtype in (torch.float16, torch.bfloat16) else moved
 
         return super()._apply(keep_precision, recurse)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """With ``assign=True``, torch would take over the stored dtype."""
+        ours = {name: x for name, x in state.items() if name.startswith(prefix) and isinstance(x, Tensor)}
+        super()._load_from_state_dict({name: x.to(stat_dtype(x.dtype)) for name, x in ours.items()}, prefix, *args)
 
 
 class FP32LinearGate(StaysFP32):
@@ -32,6 +38,6 @@ class FP32LinearGate(StaysFP32):
         nn.init.normal_(self.weight, std=(0.1 / hidden_size) ** 0.5)  # small, so that routing starts out even
 
     def forward(self, hidden: Tensor) -> Tensor:
-        dtype = torch.promote_types(hidden.dtype, self.weight.dtype)
+        dtype = stat_dtype(torch.promote_types(hidden.dtype, self.weight.dtype))
         with no_autocast(hidden.device):
             return nn.functional.linear(hidden.to(dtype), self.weight.to(dtype))

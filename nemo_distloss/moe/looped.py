@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from nemo_distloss._autocast import no_autocast
+from nemo_distloss._autograd import first_order, no_autocast
 from nemo_distloss.kernels.activation import activate, activate_backward
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.kernels.memory import fresh
@@ -76,7 +75,7 @@ class _Looped(torch.autograd.Function):
         return out.to(tokens.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Any:
         with no_autocast(grad.device):
             return *_backward(grad, ctx.counts, ctx.needs_input_grad[:4], *ctx.saved_tensors), None

@@ -113,14 +113,13 @@ class TopKRouter(nn.Module):
         num_experts = logits.shape[-1]
         if self.noise is not None and self.training:
             logits = self.noise(logits)
-        if self.score_function == "softmax":
-            scores = probs = logits.softmax(-1)
-        else:
-            scores, probs = logits.sigmoid(), nn.functional.logsigmoid(logits).softmax(-1)
+        softmax = self.score_function == "softmax"
+        log_scores = logits if softmax else nn.functional.logsigmoid(logits)  # up to a constant
+        probs = log_scores.softmax(-1)
+        scores = probs if softmax else logits.sigmoid()
         experts = (logits if bias is None else scores + bias).topk(self.k).indices
-        weights = chosen_scores = scores.gather(1, experts)
-        if self.normalize:
-            weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-20)
+        chosen_scores = scores.gather(1, experts)
+        weights = log_scores.gather(1, experts).softmax(-1) if self.normalize else chosen_scores
         if padding_mask is not None:
             experts = experts.masked_fill(padding_mask[:, None], num_experts)
         counts = count_choices(experts, num_experts)

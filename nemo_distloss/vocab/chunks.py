@@ -124,6 +124,11 @@ class Walk:
             self._project(hidden, logits[:, : self.valid])
             yield Chunk(span, hidden, labels, logits)
 
+    def stats(self, chunk: Chunk) -> Tensor:
+        """On a wrong split the ranks' chunks may differ, so the first message, which finds that out, has one size."""
+        room = min(len(self.plan.labels), _MAX_CHUNK_ROWS) if chunk.span.start == 0 else 0
+        return self.plan.softmax.stats(chunk.logits, chunk.labels, room)
+
     def new_stats(self) -> Tensor:
         """One tensor for all chunks: a small one kept from each would pin the heap between their temporaries."""
         return self.weight.new_empty(len(self.plan.labels), NUM_STATS, dtype=stat_dtype(self.plan.dtype))

@@ -44,7 +44,8 @@ def cross_entropy(
         z_loss: Adds ``z_loss * logsumexp ** 2`` to each token's loss, before its weight.
         softcap: Replaces the logits by ``softcap * tanh(logits / softcap)``.
         overwrite_logits: Write the gradient over the logits in backward, for no extra memory. Whatever
-            needs the logits later in backward, a second backward too, then raises.
+            saved the logits for later in backward, a second backward too, then raises. A checkpointed
+            function must get them as a positional argument for that, and ``torch.compile`` is refused.
 
     Returns:
         The loss, the same on every rank: fp64 for fp64 logits, otherwise fp32.
@@ -154,7 +155,7 @@ def dist_cross_entropy(
     if cu_seqlens is not None:
         multiple = zigzag_multiple(ranks) if layout == "zigzag" else 1
         cu_seqlens = checked_boundaries(cu_seqlens, batch, length, multiple).to(logits.device)
-        has_next = has_next.index_fill(0, (cu_seqlens[1:] - 1) % length, False)
+        has_next = has_next.index_fill(0, (cu_seqlens[1:] - 1) % length, False) if length else has_next
     targets = labels.long().roll(-1, 1)
     weights = (has_next & (targets != ignore_index)).to(head.dtype)
     if token_weights is not None:

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from nemo_distloss._autocast import no_autocast
+from nemo_distloss._autograd import first_order, no_autocast
 from nemo_distloss.vocab.chunks import Gradients, Plan, Walk
 from nemo_distloss.vocab.formula import CrossEntropy, Score
 from nemo_distloss.vocab.softmax import Summary
@@ -46,12 +45,12 @@ class _Summary(torch.autograd.Function):
         stats = walk.new_stats()
         with no_autocast(hidden.device):
             for chunk in walk.chunks():
-                stats[chunk.span] = softmax.stats(chunk.logits, chunk.labels)
+                stats[chunk.span] = walk.stats(chunk)
         ctx.save_for_backward(hidden, weight, bias, stats)
         return tuple(softmax.summary(stats, ctx.plan.labels))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Any) -> Any:
         return _hand_over(_recompute(ctx, lambda _: Summary(*grads)), ctx.hook)
 
@@ -64,7 +63,7 @@ class _WeightedLoss(torch.autograd.Function):
         stats, ctx.grads = walk.new_stats(), walk.new_gradients(*ctx.needs_input_grad[:3])
         with no_autocast(hidden.device):
             for chunk in walk.chunks():
-                stats[chunk.span] = part = softmax.stats(chunk.logits, chunk.labels)
+                stats[chunk.span] = part = walk.stats(chunk)
                 upstream = ctx.formula.gradient(softmax.summary(part, chunk.labels), ctx.weights[chunk.span])
                 walk.backward(chunk, softmax.factors(part, upstream), ctx.grads)
         ctx.save_for_backward(hidden, weight, bias, stats)
@@ -73,7 +72,7 @@ class _WeightedLoss(torch.autograd.Function):
         return (ctx.formula.losses(rows) * ctx.weights).sum(), rows.log_prob, rows.argmax
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, scale: Tensor, *_: Any) -> Any:
         grads, ctx.grads = ctx.grads, None
         if grads is None:  # a second backward: the first gave the gradients away

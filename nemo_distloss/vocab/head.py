@@ -122,12 +122,8 @@ class LogitsHead(Head):
         check_float("logits", logits)
         if logits.dim() == 0:
             raise ValueError("logits must have shape (..., vocabulary), got a scalar")
-        if overwrite and _overlaps_itself(logits):
-            raise ValueError(f"overwrite_logits needs logits that do not overlap, got strides {logits.stride()}")
-        if overwrite and not torch.compiler.is_compiling():  # hooks bypass the check that catches a later use
-            message = "overwrite_logits is not safe under saved-tensor hooks, such as non-reentrant checkpointing"
-            with torch.autograd.graph.disable_saved_tensors_hooks(message):
-                pass
+        if overwrite:
+            _check_overwritable(logits)
         self.logits, self.overwrite = logits, overwrite
         self.shard, self.shape = Shard.of(vocab, logits.shape[-1]), tuple(logits.shape[:-1])
         self.device, self.dtype = logits.device, stat_dtype(logits.dtype)
@@ -136,10 +132,15 @@ class LogitsHead(Head):
         return summarize_logits(self.logits, labels, softmax, self.overwrite)
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
+def _check_overwritable(logits: Tensor) -> None:
+    """A later use of overwritten logits must raise, and both the compiler and saved-tensor hooks bypass that check."""
+    if torch.compiler.is_compiling():
+        raise ValueError("overwrite_logits is not safe under torch.compile")
+    message = "overwrite_logits is not safe under saved-tensor hooks, such as non-reentrant checkpointing"
+    with torch.autograd.graph.disable_saved_tensors_hooks(message):
+        pass
     reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return tensor.numel() > 0
+    for stride, size in sorted(zip(logits.stride(), logits.shape, strict=True)):
+        if size > 1 and stride < reach and logits.numel():
+            raise ValueError(f"overwrite_logits needs logits that do not overlap, got strides {logits.stride()}")
         reach += stride * (size - 1)
-    return False

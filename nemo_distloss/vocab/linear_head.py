@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_distloss._autocast import autocast_dtype
+from nemo_distloss._autograd import autocast_dtype
 from nemo_distloss._checks import check_count, check_float, check_shape
 from nemo_distloss.distributed.collectives import gather, share
 from nemo_distloss.distributed.groups import size_of
@@ -68,7 +68,7 @@ class LinearHead(Head):
     def _weighted_loss(self, labels: Tensor, softmax: Softmax, formula: CrossEntropy, weights: Tensor) -> Score:
         trained = any(x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias))
         # An fp16 gradient underflows without the loss scale, which arrives only in backward.
-        early = trained and torch.is_grad_enabled() and self.product_dtype != torch.float16
+        early = trained and torch.is_grad_enabled() and torch.float16 not in (self.product_dtype, self.hidden.dtype)
         if not early or weights.requires_grad:
             return super()._weighted_loss(labels, softmax, formula, weights)
         plan = self._plan(labels, softmax)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from nemo_distloss._autograd import first_order
 from nemo_distloss._checks import check_positive
 from nemo_distloss.distributed.collectives import all_gather, all_reduce
 from nemo_distloss.kernels import ops
@@ -64,8 +64,8 @@ class Softmax:
         wanted = self.mean_log_prob, self.entropy, self.argmax
         return RowSpec(self.shard.start, self.shard.valid, *transform, *wanted)
 
-    def stats(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The statistics of whole rows. One all-gather, in which the shards' widths travel as one more row."""
+    def stats(self, logits: Tensor, labels: Tensor, room: int = 0) -> Tensor:
+        """The statistics of whole rows. One all-gather of at least ``room`` rows, and one more for the widths."""
         shard = self.shard
         size_is_known = shard.size_given or shard.group is None
         if size_is_known:
@@ -73,12 +73,12 @@ class Softmax:
         stats = ops.row_stats(logits, labels, *self.spec)
         if shard.group is None:
             return stats
-        message = torch.cat([stats, stats.new_full((1, NUM_STATS), shard.width)])
+        message = torch.cat([stats, stats.new_full((1 + max(0, room - len(stats)), NUM_STATS), shard.width)])
         parts = all_gather(message[None], shard.group)
         shard.check_widths(parts[:, -1, 0])
         if not size_is_known:
             shard.check_labels(labels)
-        return merge_stats(parts[:, :-1], self.spec.scale)
+        return merge_stats(parts[:, : len(stats)], self.spec.scale)
 
     def summary(self, stats: Tensor, labels: Tensor) -> Summary:
         counts, scale = labels >= 0, self.spec.scale
@@ -117,7 +117,7 @@ class _FromLogits(torch.autograd.Function):
         return tuple(softmax.summary(stats, labels))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Any) -> Any:
         logits, labels, stats = ctx.saved_tensors
         arguments = labels, ctx.softmax.factors(stats, Summary(*grads)), *ctx.softmax.spec
@@ -151,7 +151,7 @@ class _LogSoftmax(torch.autograd.Function):
         return _LogSoftmax._log_probs(logits, stats, shard)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logits, stats = ctx.saved_tensors
         shard = ctx.shard

@@ -97,6 +97,26 @@ def test_matryoshka_metrics_and_filler(in_batch):
     assert_near(terms["mrr"], (1 / ranks).sum())
 
 
+@pytest.mark.parametrize("in_batch", [True, False])
+@pytest.mark.parametrize("value", [1, math.nan])
+def test_a_tie_or_a_nan_counts_against_the_positive(in_batch, value):
+    rows = value * F.normalize(torch.randn(100, 1, 64), dim=-1).expand(-1, 3, -1).flatten(0, 1)
+    terms = RankingLoss(in_batch=in_batch).terms({}, rows)
+    assert (terms["accuracy"], terms["mrr"]) == (0, 50)
+
+
+def with_a_plain_empty_tensor():
+    whole, mask, _ = problem(3, 0)
+    inputs = [torch.empty(0, 5).double()] * 2 if dist.get_rank() else whole[:2]
+    in_batch_losses(*inputs, scale=3, label_smoothing=0.1, gather_group=dist.group.WORLD).sum().backward()
+    if not dist.get_rank():
+        assert_near(whole[1].grad, torch.autograd.grad(plain(*whole, mask)[0].sum(), whole[1])[0])
+
+
+def test_an_empty_rank_needs_no_gradient_of_its_own(ranks):
+    ranks(2, with_a_plain_empty_tensor)
+
+
 def test_rows_that_do_not_group():
     with pytest.raises(ValueError, match="7 rows do not make examples of 3"):
         RankingLoss(1).terms({}, torch.zeros(7, 4))

@@ -77,6 +77,18 @@ def test_against_a_loop_over_tokens(ranks, tp, counts, activation, favourites):
     ranks(len(counts), against_the_loop, tp, counts, activation, favourites)
 
 
+def with_a_plain_empty_tensor():
+    whole, split = build(TopKRouter(2)), build(TopKRouter(2), ep=dist.group.WORLD)
+    tokens = leaf(torch.randn(5, 6).double())
+    split(torch.empty(0, 6).double() if dist.get_rank() else tokens).output.sum().backward()
+    if not dist.get_rank():
+        assert_near(tokens.grad, torch.autograd.grad(whole(tokens).output.sum(), tokens)[0])
+
+
+def test_an_empty_rank_needs_no_gradient_of_its_own(ranks):
+    ranks(2, with_a_plain_empty_tensor)
+
+
 def own_modules():
     def layer(group):
         torch.manual_seed(1)
@@ -146,6 +158,11 @@ def test_top_1_gate_and_balance_loss():
     assert_near(with_logits(TopKRouter(1, score_function="sigmoid"), logits)[1].output, logits[0, 0].sigmoid() * logits)
 
 
+def test_tiny_scores_are_normalised_too():
+    weights = TopKRouter(2, score_function="sigmoid", normalize=True)(torch.tensor([[-200.0, -201, -300]])).weights
+    assert_near(weights, torch.tensor([[1.0, 0]]).softmax(1))
+
+
 def test_top_2_at_perfect_balance_drops_nothing():
     result = with_logits(Top2Router(), (2 * torch.eye(8) + torch.eye(8).roll(1, 1)).repeat(8, 1))[1]
     assert result.dropped == 0
@@ -207,3 +224,5 @@ def test_the_gate_stays_fp32():
         result = build(TopKRouter(2)).float()(tokens)
     result.output.sum().backward()
     assert (result.output.dtype, result.aux_loss.dtype) == (torch.bfloat16, torch.float32)
+    gate.load_state_dict({"weight": gate.weight.bfloat16()}, assign=True)
+    assert gate.weight.dtype == torch.float32

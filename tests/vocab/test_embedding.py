@@ -66,6 +66,18 @@ def test_padding_and_seeds_do_not_depend_on_the_layout(ranks):
     ranks(2, padding_on_a_later_shard)
 
 
+def one_id_under_autocast():
+    native = seeded(nn.Embedding, 8, 5, dtype=torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = dl.Embedding1D.from_native_module(native, dist.group.WORLD)(torch.tensor([3]))
+    output += 1
+    assert torch.equal(output[0], native.weight[3] + 1)
+
+
+def test_a_gathered_output_keeps_its_dtype_and_may_be_changed(ranks):
+    ranks(2, one_id_under_autocast)
+
+
 def tied():
     native, ids = seeded(nn.Embedding, 7, 4), torch.tensor([0, 6, 3, 4, 4])
     ours = dl.VocabParallelEmbedding1D.from_native_module(native, dist.group.WORLD)

@@ -117,6 +117,16 @@ def test_an_unknown_split_raises_on_every_rank(ranks, size, widths):
     ranks(2, bad_split, size, widths)
 
 
+def bad_split_with_unequal_chunks():
+    weight, labels = torch.zeros((26000, 20000)[dist.get_rank()], 1), torch.zeros(1100).long()
+    with pytest.raises(ValueError, match=r"shards .* got \[26000, 20000\]"):
+        dl.linear_cross_entropy(torch.zeros(1100, 1), weight, labels, vocab=dl.Vocab(group=dist.group.WORLD))
+
+
+def test_the_fused_head_raises_although_the_ranks_chunks_differ(ranks):
+    ranks(2, bad_split_with_unequal_chunks)
+
+
 def sequence_problem(tp, lengths):
     tp_group, cp_group = grid(tp)
     torch.manual_seed(1)

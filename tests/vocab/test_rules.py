@@ -69,11 +69,14 @@ def test_autocast_multiplies_in_its_dtype_and_sums_in_fp32(head):
     assert_near(head[1].grad, plain_grads(*head)[1], 3e-2)
 
 
-def test_fp16_waits_for_the_loss_scale(head):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_fp16_waits_for_the_loss_scale(head, autocast):
     hidden, weight, labels = leaf(head[0], torch.float16), leaf(head[1], torch.float16), head[2]
-    loss = dl.linear_cross_entropy(hidden, weight, labels, reduction="sum", token_weights=torch.full((10,), 1e-8))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = dl.linear_cross_entropy(hidden, weight, labels, reduction="sum", token_weights=torch.full((10,), 1e-8))
     (loss * 1e7).backward()
-    assert_near(weight.grad, plain_grads(hidden, weight, labels)[1], 1e-2)
+    for tensor, grad in zip((hidden, weight), plain_grads(hidden, weight, labels), strict=True):
+        assert_near(tensor.grad, grad, 3e-2 if autocast else 1e-2)
 
 
 def test_token_weights_get_a_gradient(head):
@@ -159,3 +162,28 @@ def test_overwriting_is_refused_where_a_later_use_would_go_unnoticed(head):
 
     with pytest.raises(RuntimeError, match="saved-tensor hooks"):
         checkpoint(loss, head[0], use_reentrant=False)
+
+
+def test_overwriting_is_refused_under_the_compiler(head):
+    def loss(hidden):
+        return dl.cross_entropy(hidden @ head[1].T, head[2], overwrite_logits=True)
+
+    with pytest.raises(Exception, match=r"not safe under torch\.compile"):
+        torch.compile(loss, fullgraph=True, backend="aot_eager")(head[0])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_second_derivatives_are_refused(head, fused):
+    loss = dl.linear_cross_entropy(*head) if fused else dl.cross_entropy(head[0] @ head[1].T, head[2])
+    with pytest.raises(RuntimeError, match="create_graph=True is not supported"):
+        torch.autograd.grad(loss, head[0], create_graph=True)
+
+
+def test_a_tensor_is_no_temperature(head):
+    with pytest.raises(TypeError, match="temperature must be a number, got a tensor"):
+        dl.linear_token_log_probs(*head, temperature=leaf(torch.tensor(0.7)))
+
+
+def test_an_empty_packed_row():
+    logits, labels = leaf(torch.zeros(1, 0, 5)), torch.zeros(1, 0).long()
+    assert dl.dist_cross_entropy(logits, labels, cu_seqlens=torch.tensor([0, 0])) == 0

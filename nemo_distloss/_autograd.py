@@ -1,5 +1,6 @@
-"""Autocast, also on devices that have none."""
+"""What our hand-written backward passes share: autocast on any device, and no second derivatives."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,3 +15,14 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def no_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else nullcontext()
+
+
+def first_order(backward: Callable[..., Any]) -> Any:
+    """Refuse ``create_graph``. Under a scalar loss, torch's ``once_differentiable`` drops the second order silently."""
+
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("nemo_distloss has no second derivatives, so create_graph=True is not supported")
+        return backward(ctx, *grads)
+
+    return guarded
