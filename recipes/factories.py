@@ -68,14 +68,13 @@ def distloss(
     vocab_size: Optional[int] = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
-    val_drop_last: bool = True,
+    val_drop_last: Optional[bool] = None,
 ) -> run.Config[pl.Callback]:
     """The ``DistLoss`` callback: ``'trainer.callbacks+=[distloss]'``. ``fused_head=None`` means ``"auto"``."""
-    loss = None
-    if label_smoothing or z_loss or not val_drop_last:
-        options = {"label_smoothing": label_smoothing, "z_loss": z_loss, "val_drop_last": val_drop_last}
-        loss = run.Config(nemo_distloss.MaskedTokenLossReduction, **options)
-    return run.Config(nemo_distloss.DistLoss, loss, "auto" if fused_head is None else fused_head, vocab_size)
+    loss, fused = None, "auto" if fused_head is None else fused_head
+    if label_smoothing or z_loss:
+        loss = run.Config(nemo_distloss.MaskedTokenLossReduction, label_smoothing=label_smoothing, z_loss=z_loss)
+    return run.Config(nemo_distloss.DistLoss, loss, fused, vocab_size, val_drop_last=val_drop_last)
 
 
 @run.cli.factory(target=ModuleSpec)

@@ -85,6 +85,7 @@ class PreferenceData(DataModule):
         }
         lengths = torch.tensor([self.padded_length(len(row)) for row in columns["tokens"]])
         batch = {key: padded(rows, int(lengths.max())) for key, rows in columns.items()}
+        batch["padding_mask"] = padded([np.zeros_like(row) for row in columns["tokens"]], int(lengths.max()), 1).bool()
         if self.options["packed"]:
             kept = torch.arange(int(lengths.max())) < lengths[:, None]
             batch = {key: rows[kept][None] for key, rows in batch.items()}

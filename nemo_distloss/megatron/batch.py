@@ -10,6 +10,7 @@ from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
 from nemo_distloss.losses.loss import Batch
 from nemo_distloss.losses.sequences import packed_boundaries
+from nemo_distloss.megatron.moe_padding import routing_without
 
 _NEVER_PER_TOKEN = ("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask")
 
@@ -39,13 +40,12 @@ def this_ranks_part(batch: Batch) -> dict[str, Any]:
     return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in part.items()}
 
 
-def gpt_forward(model: Any, batch: Batch) -> Any:
+def gpt_forward(model: Any, batch: Batch, **options: Any) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
-    packing = {}
     if (boundaries := packed_boundaries(batch)) is not None:
         boundaries = boundaries.int()
         longest = int(boundaries.diff().max())
-        packing["packed_seq_params"] = PackedSeqParams(
+        options["packed_seq_params"] = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=boundaries,
             cu_seqlens_kv=boundaries,
@@ -55,4 +55,5 @@ def gpt_forward(model: Any, batch: Batch) -> Any:
             max_seqlen_kv=longest,
         )
     inputs = batch.get("tokens"), batch.get("position_ids"), batch.get("attention_mask")
-    return model(*inputs, labels=batch.get("labels"), **packing)
+    with routing_without(batch.get("padding_mask"), model):
+        return model(*inputs, labels=batch.get("labels"), **options)

@@ -18,6 +18,11 @@ def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
     return this_ranks_part(next(data_iterator))
 
 
+def _gpt_forward(model: Any, batch: Batch) -> Any:
+    mask = batch.get("loss_mask") if getattr(language_model(model), "mtp_process", False) else None
+    return gpt_forward(model, batch) if mask is None else gpt_forward(model, batch, loss_mask=mask.float())
+
+
 class ForwardStep:
     """Give an instance to Megatron's schedule, or to Megatron-LM's ``pretrain``, as the forward step.
 
@@ -28,7 +33,8 @@ class ForwardStep:
         loss: ``None`` means ``MaskedTokenLoss()``.
         vocab_size: The real vocabulary, if the model's is padded.
         fused_head: As ``FusedHead`` takes it.
-        num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator.
+        num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
+            runs another number, its next step raises.
         get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
             sliced for CP. The default does that for an iterator of whole dicts, which every rank needs.
         forward: Takes the model and a batch, and calls the one on the other. The default suits ``GPTModel``.
@@ -42,29 +48,38 @@ class ForwardStep:
         fused_head: bool | Literal["auto"] = "auto",
         num_microbatches: int | None = None,
         get_batch: Callable[[Any], Batch] = _next_batch,
-        forward: Callable[[Any, Batch], Any] = gpt_forward,
+        forward: Callable[[Any, Batch], Any] = _gpt_forward,
     ) -> None:
         self.objective = Objective(MaskedTokenLoss() if loss is None else loss)
         self._head = FusedHead(vocab_size, fused_head)
         self._num_microbatches, self._get_batch, self._forward = num_microbatches, get_batch, forward
         self._drawn: deque[Batch] = deque()
+        self._counted = self._run = 0  # micro-batches of the current step
+
+    def _start_step(self, model: Any) -> None:
+        counted, run, self._counted, self._run = self._counted, self._run, 0, 0
+        self._drawn.clear()
+        if run != counted:
+            raise RuntimeError(
+                f"the last step's gradient was wrong: the schedule ran {run} micro-batches, and num_microbatches "
+                f"was {counted}"
+            )
+        type(model).set_is_first_microbatch(model)
 
     def __call__(self, data_iterator: Any, model: Any) -> tuple[Any, Callable[[Any], Any]]:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
         if not (core.post_process and core.training):
-            if core.post_process and self._drawn:
-                raise RuntimeError(
-                    f"the last step left {len(self._drawn)} micro-batches: num_microbatches is too large"
-                )
             batch = self._get_batch(data_iterator)
         else:
             if not self._drawn:
-                count = self._num_microbatches or get_num_microbatches()
-                self._drawn.extend([self._get_batch(data_iterator) for _ in range(count)])
+                if hasattr(type(model), "set_is_first_microbatch"):  # which the schedule calls as a step starts
+                    vars(model)["set_is_first_microbatch"] = partial(self._start_step, model)
+                self._counted = self._num_microbatches or get_num_microbatches()
+                self._drawn.extend([self._get_batch(data_iterator) for _ in range(self._counted)])
                 self.objective.count(self._drawn, core.config)
-            batch = self._drawn.popleft()
+            batch, self._run = self._drawn.popleft(), self._run + 1
         with self._head.on(model):
             output = self._forward(model, batch)
         return output, partial(self.objective.loss_func, batch, config=core.config)

@@ -72,6 +72,8 @@ class MegatronMoe(MegatronModule):
             self.layer.to(torch.cuda.current_device())
         #: Since the last ``moe_metrics``: micro-batches, the two losses, dropped choices, and each expert's load.
         self.totals: Tensor | None = None
+        #: Set before each call where Megatron passes none; see ``moe_padding``.
+        self.padding_mask: Tensor | None = None
 
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
@@ -106,6 +108,7 @@ class MegatronMoe(MegatronModule):
 
     def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """``padding_mask`` is ``[batch, positions]``, true at padding."""
+        padding_mask = self.padding_mask if padding_mask is None else padding_mask
         padding, config = None if padding_mask is None else padding_mask.T.bool(), self.config
         if padding is not None and len(padding) != len(hidden_states):  # not yet split for sequence parallelism
             group = resolve("auto", "tp")

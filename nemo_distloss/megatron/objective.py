@@ -45,6 +45,8 @@ class Objective:
     Megatron's scaling modes.
     """
 
+    _mtp_is_masked = True
+
     def __init__(self, loss: Loss) -> None:
         if not isinstance(loss, Loss):
             raise TypeError(f"loss must be a nemo_distloss.losses.Loss, got {loss!r}")
@@ -58,12 +60,25 @@ class Objective:
         counts = sorted(self.loss.counts(batch).items())
         return {term: torch.as_tensor(count, device=device, dtype=torch.float64).detach() for term, count in counts}
 
+    def _tokens(self, batch: Batch, config: Any) -> Tensor:
+        """The count that per-token mode is told.
+
+        Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
+        every position, and multi-token prediction by those of the mask that it was given.
+        """
+        if self._mtp_is_masked and getattr(config, "mtp_num_layers", None) and batch.get("loss_mask") is not None:
+            return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
+        for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
+            if isinstance(tensor := batch.get(key), Tensor):
+                return tensor.new_full((), tensor.numel(), dtype=torch.float64)
+        raise ValueError(f"the batch must hold a tensor, got the keys {list(batch)}")
+
     def count(self, batches: Iterable[Batch], config: Any) -> None:
         """Count this rank's micro-batches of the coming step. One all-reduce over DP and CP."""
         rows: list[Tensor] = []
         terms: list[str] = []
         for batch in batches:
-            tokens = _tokens(batch, config)
+            tokens = self._tokens(batch, config)
             counts = self._counts(batch, tokens.device)
             if rows and list(counts) != terms:
                 raise ValueError(f"counts must name the same terms for every batch, got {terms} and {list(counts)}")
@@ -107,7 +122,7 @@ class Objective:
             check_values(step.uncounted.abs() < 1e-6, rule, step.uncounted.tolist)
         share = _share(sums, step.totals)
         if per_token:
-            return share * self.tokens.to(share.dtype), _tokens(batch, config).int(), report
+            return share * self.tokens.to(share.dtype), self._tokens(batch, config).int(), report
         ranks = size_of(resolve("auto", "dp_cp"))
         return share * (step.micro_batches * ranks), share.new_ones((), dtype=torch.int32), report
 
@@ -136,7 +151,7 @@ class Objective:
         share = _share(sums, dict(zip(counts, totals, strict=True)))
         if not per_token:
             return (share * size_of(resolve("auto", "dp")),)
-        tokens = _tokens(batch, config)
+        tokens = self._tokens(batch, config)
         return share * all_reduce(tokens, group).to(share.dtype), tokens.int()
 
     def reduce(self, reports: Sequence[Report]) -> Report:
@@ -159,17 +174,3 @@ class Objective:
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:
     return torch.stack([value / nonzero(totals[term]).to(value.dtype) for term, value in sums.items()]).sum()
-
-
-def _tokens(batch: Batch, config: Any) -> Tensor:
-    """The count that per-token mode is told.
-
-    Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
-    every position, and multi-token prediction by those of the loss mask.
-    """
-    if getattr(config, "mtp_num_layers", None) and batch.get("loss_mask") is not None:
-        return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
-    for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
-        if isinstance(tensor := batch.get(key), Tensor):
-            return tensor.new_full((), tensor.numel(), dtype=torch.float64)
-    raise ValueError(f"the batch must hold a tensor, got the keys {list(batch)}")

@@ -43,12 +43,18 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         fused_head: ``"auto"`` fuses the output layer into the loss where that is right and saves memory,
             and otherwise says why not. ``True`` raises instead, and ``False`` works from the logits.
         vocab_size: The real vocabulary. ``None`` means ``config.vocab_size``, else the tokenizer's.
+        val_drop_last: Replaces the loss's own setting. With ``False``, the last partial validation batch counts.
     """
 
     def __init__(
-        self, loss: Any = None, fused_head: bool | Literal["auto"] = "auto", vocab_size: int | None = None
+        self,
+        loss: Any = None,
+        fused_head: bool | Literal["auto"] = "auto",
+        vocab_size: int | None = None,
+        *,
+        val_drop_last: bool | None = None,
     ) -> None:
-        self.loss, self.fused_head, self.vocab_size = loss, fused_head, vocab_size
+        self.loss, self.fused_head, self.vocab_size, self.val_drop_last = loss, fused_head, vocab_size, val_drop_last
         self._head = FusedHead(vocab_size, fused_head)
         self._reductions: dict[str, Reduction] = {}
         self._validation_totals: Report = {}
@@ -71,9 +77,10 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             training = counterpart(self.loss)
             validation = training.for_validation()
         self._reductions = {"training": training, "validation": validation}
+        drop_last = validation.val_drop_last if self.val_drop_last is None else self.val_drop_last
 
         def process_dataloader(loader: Any) -> Any:
-            if getattr(loader, "mode", None) == "validation" and not validation.val_drop_last:
+            if getattr(loader, "mode", None) == "validation" and not drop_last:
                 loader = completed(loader, strategy.data_sampler.global_batch_size)
             return type(strategy).process_dataloader(strategy, loader)
 

@@ -21,12 +21,16 @@ from nemo_distloss.losses.loss import Batch
 from nemo_distloss.megatron.objective import Objective, Report
 
 
+class _Objective(Objective):
+    _mtp_is_masked = False  # NeMo's models pass no loss mask on, so multi-token prediction covers every position
+
+
 class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
     """What all of ours share. Never make one itself: ``IOMixin`` would then record the wrong arguments for the rest."""
 
     def __init__(self, loss: Loss, validation_step: bool, val_drop_last: bool) -> None:
         super().__init__()
-        self.objective, self.validation_step, self.val_drop_last = Objective(loss), validation_step, val_drop_last
+        self.objective, self.validation_step, self.val_drop_last = _Objective(loss), validation_step, val_drop_last
         self.totals: Report = {}  # of the step that was reduced last
         self._config: Any = None
 
@@ -203,7 +207,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
 
     def for_validation(self) -> Reduction:
         twin = super().for_validation()
-        twin.objective = Objective(dataclasses.replace(self.objective.loss, gather=False))  # type: ignore[type-var]
+        twin.objective = _Objective(dataclasses.replace(self.objective.loss, gather=False))  # type: ignore[type-var]
         twin._differs_from_nemo = False
         return twin
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from megatron.core import parallel_state
 from nemo.utils.megatron_utils import get_iterator_k_split
 
 from nemo_distloss.losses.loss import Batch
 from nemo_distloss.megatron.batch import this_ranks_part
-from nemo_distloss.megatron.head import FusedHead, language_model
+from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.nemo.reductions import Reduction
 
 
@@ -27,9 +28,9 @@ def _with_kept_keys(batch: Batch, item: Any, keys: tuple[str, ...]) -> Batch:
     return {**batch, **{key: part[key] for key in lost}}
 
 
-def _is_last(chunk: Any) -> bool:
-    core = language_model(chunk)
-    return core is None or core.post_process
+def _on_last_stage() -> bool:
+    """The model's ``post_process`` cannot tell: NeMo's embedding models switch it off."""
+    return parallel_state.is_pipeline_last_stage(ignore_virtual=True)
 
 
 def count_step(step: Any, reduction: Reduction) -> None:
@@ -40,9 +41,9 @@ def count_step(step: Any, reduction: Reduction) -> None:
     else:
         micro_batches = items = [next(step.data) for _ in range(step.num_microbatches)]
     step.data = iter(items)
-    chunk = step.pipeline[-1]
-    if not _is_last(chunk):
+    if not _on_last_stage():
         return
+    chunk = step.pipeline[-1]
     prepare = getattr(chunk, "training_data_step", None) or chunk.data_step
 
     def batches() -> Iterator[Batch]:
@@ -61,7 +62,7 @@ def with_head(forward_step: Callable[..., Any], head: FusedHead) -> Callable[...
         whole = dict(batch_of(item))
         with head.on(chunk):
             output, reduction = forward_step(iter([item]), chunk)
-        if _is_last(chunk):
+        if _on_last_stage():
             reduction.batch = _with_kept_keys(reduction.batch, whole, reduction.objective.loss.batch_keys)
         return output, reduction
 

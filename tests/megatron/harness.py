@@ -5,7 +5,7 @@ import nemo_distloss.megatron  # noqa: F401  # isort: skip
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -44,7 +44,10 @@ def gpt(config, ours=True):
         layer.submodules.mlp = moe_spec()
     block = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=Norm)
     ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    return GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope")
+    mtp = get_gpt_mtp_block_spec(config, block, use_transformer_engine=False) if config.mtp_num_layers else None
+    for spec in mtp.layer_specs if mtp else ():
+        spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = Norm
+    return GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", mtp_block_spec=mtp)
 
 
 def text(rows):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,7 +26,7 @@ from tests.parity import copies, errors, gradients, layout_id
 EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
 
 
-def one_step(**settings):
+def one_step(claimed=None, **settings):
     config = start(finalize_model_grads_func=finalize_model_grads, **settings)
     core = gpt(config)
     initialise(core, 1, VOCABULARY)
@@ -33,10 +34,10 @@ def one_step(**settings):
     rows = torch.arange(8).view(parallel_state.get_data_parallel_world_size(), -1, 2)[
         parallel_state.get_data_parallel_rank()
     ]
-    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=len(rows), fused_head=True)
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=claimed or len(rows), fused_head=True)
     for _ in range(2):
         model.zero_grad_buffer()
-        batches = ({key: value[indices] for key, value in text(8).items()} for indices in rows)
+        batches = ({key: value[indices] for key, value in text(8).items()} for indices in cycle(rows))
         reports = get_forward_backward_func()(
             forward_step_func=step,
             data_iterator=batches,
@@ -65,6 +66,47 @@ def objective(weights):
 )  # fmt: skip
 def test_the_gradient_is_exact(megatron_ranks, layout):
     assert max(errors(megatron_ranks(2, one_step, **layout)[::-1], objective)) < 1e-5
+
+
+def miscounted(claimed):
+    with pytest.raises(RuntimeError, match=f"ran 4 micro-batches, and num_microbatches was {claimed}"):
+        one_step(claimed)
+
+
+@pytest.mark.parametrize("claimed", [2, 8])
+def test_a_wrong_number_of_micro_batches_raises(megatron_ranks, claimed):
+    megatron_ranks(1, miscounted, claimed)
+
+
+def gradient_with_other(key, **settings):
+    """The gradients of two steps whose ``key`` differs only in the last positions, which are padding."""
+    found, padding = [], (torch.arange(LENGTH) >= LENGTH - 5).repeat(4, 1)
+    for filler in (0, 1):
+        config = start(finalize_model_grads_func=finalize_model_grads, **settings)
+        core = gpt(config)
+        initialise(core, 1, VOCABULARY)
+        batch = text(4) | {"loss_mask": ~padding, "padding_mask": padding}
+        batch[key] = batch[key].masked_fill(padding, filler)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), core)
+        model.zero_grad_buffer()
+        get_forward_backward_func()(
+            forward_step_func=ForwardStep(vocab_size=VOCABULARY, num_microbatches=1),
+            data_iterator=iter([batch]),
+            model=model,
+            num_microbatches=1,
+            seq_length=LENGTH,
+            micro_batch_size=4,
+        )
+        found.append(torch.cat([parameter.main_grad.flatten() for parameter in core.parameters()]))
+    assert_near(*found)
+
+
+def test_padding_reaches_no_router(megatron_ranks):
+    megatron_ranks(2, gradient_with_other, "tokens", tp=2, **EXPERTS)
+
+
+def test_multi_token_prediction_gets_the_loss_mask(megatron_ranks):
+    megatron_ranks(1, gradient_with_other, "labels", mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
 
 
 def fused_and_plain_in_one_step():

@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.transformer.enums import AttnMaskType
+from nemo.collections import llm
 from nemo.collections.llm.bert import loss as stock
 from torch.utils.data import default_collate
 
@@ -13,9 +15,10 @@ from nemo_distloss import cpu
 from nemo_distloss.cpu.specs import encoder_block
 from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.nemo.reductions import counterpart
+from nemo_distloss.recipes.layers import gpt_layers
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
-from tests.nemo.harness import LENGTH, VOCABULARY, run, text_samples
+from tests.nemo.harness import LENGTH, VOCABULARY, llama, run, text_samples
 from tests.parity import assert_exact, layout_id
 
 IN_BATCH = "BERTInBatchExclusiveHardNegativesRankingLoss"
@@ -115,6 +118,34 @@ def test_ranking_with_pools_of_four(megatron_ranks, name, layout):
         "moe_token_dispatcher_type": "alltoall",
     }
     assert_exact(run(megatron_ranks, layout, callbacks, encoder, triplets(), **options), expected)
+
+
+def bidirectional_layers(config, vp_stage=None):
+    block = gpt_layers(config, vp_stage)
+    for layer in block.layer_specs:
+        layer.submodules.self_attention.params["attn_mask_type"] = AttnMaskType.padding
+    return block
+
+
+def with_masked_negatives(samples):
+    batch = collate(samples) | {"negative_mask": torch.zeros(len(samples), 1, dtype=torch.bool)}
+    return batch | {"position_ids": torch.arange(LENGTH).expand_as(batch["input_ids"])}
+
+
+class EmbeddingModel(llm.LlamaEmbeddingModel):
+    """NeMo's own cannot be made in a process that has made a GPTModel, as it lacks one of that class's arguments."""
+
+    def __init__(self, config, optim=None, tokenizer=None, model_transform=None, model_context_managers=()):
+        super().__init__(config, optim, tokenizer, model_transform)
+
+
+def test_nemos_embedding_model_is_counted_and_keeps_its_keys(megatron_ranks):
+    """It switches post_process off on the last stage."""
+    settings = {"transformer_layer_spec": bidirectional_layers, "apply_rope_fusion": False, "num_hard_negatives": 1}
+    model = partial(llama, EmbeddingModel, llm.Llama32EmbeddingConfig1B, bias_activation_fusion=False, **settings)
+    (result,) = run(megatron_ranks, {}, own_loss, model, triplets(), collate=with_masked_negatives)
+    assert result.loss == 0  # only the positive is left
+    assert result.logged["tokens"] == 8 * 3 * LENGTH
 
 
 def value_and_gradient(loss, batch, make_output, *tensors):

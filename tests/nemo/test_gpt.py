@@ -98,7 +98,7 @@ def test_options_and_metrics(megatron_ranks, layout):
 
 
 def keeping_the_last_batch():
-    return [DistLoss(MaskedTokenLossReduction(val_drop_last=False))]
+    return [DistLoss(val_drop_last=False)]
 
 
 @pytest.mark.parametrize("layout", [{"dp": 2, "mbs": 2}, {"pp": 2}, {"cp": 2, "sampler": "batch"}], ids=layout_id)
