@@ -38,22 +38,37 @@ def _messages(record: Record, value: Any, name: str, role: str) -> list[Message]
     return messages
 
 
+def _same(first: list[Message], second: list[Message]) -> bool:
+    return [(m["role"], m["content"].strip()) for m in first] == [(m["role"], m["content"].strip()) for m in second]
+
+
+def _joined(record: Record, prompt: list[Message], shared: list[Message]) -> list[Message]:
+    """The prompt, then what both answers start with, which may repeat the prompt or its end."""
+    if any(_same(shared[start : start + len(prompt)], prompt) for start in range(len(shared) + 1)):
+        return shared
+    overlap = max(n for n in range(len(prompt) + 1) if _same(prompt[len(prompt) - n :], shared[:n]))
+    rest = shared[overlap:]
+    if rest and rest[0]["role"] != "assistant" and prompt[-1]["role"] == "user":
+        raise record.error("the answers start with a prompt of their own, which differs from the record's")
+    return prompt + rest
+
+
 def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
     chosen, rejected = (_messages(record, value, repr(name), "assistant") for name, value in answers.items())
     shared = 0  # many sets repeat the prompt at the start of both answers
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
     given = [] if prompt is None else _messages(record, prompt, "the prompt", "user")
-    repeated = any(message["role"] == "user" for message in chosen[:shared]) and (
-        isinstance(prompt, str) or chosen[: len(given)] == given
-    )
-    context = chosen[:shared] if repeated else given + chosen[:shared]
+    context = _joined(record, given, chosen[:shared])
     if not context:
         raise record.error(
             "there is no 'prompt' or 'conversations', and the answers do not start with the same messages"
         )
-    if (system := record.get("system")) and context[0]["role"] != "system":
-        context = _messages(record, system, "'system'", "system") + context
+    if system := record.get("system"):
+        first = _messages(record, system, "'system'", "system")
+        if context[0]["role"] == "system" and not _same(context[:1], first):
+            raise record.error("'system' differs from the conversation's own system message")
+        context = context if context[0]["role"] == "system" else first + context
     for name, answer in zip(answers, (chosen[shared:], rejected[shared:]), strict=True):
         if [message["role"] for message in answer] != ["assistant"] or not answer[0]["content"].strip():
             raise record.error(f"after the prompt, {name!r} must be one message by the assistant that is not empty")
@@ -61,10 +76,11 @@ def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple
 
 
 def read_pair(record: Record, tokenizer: Any) -> Pair:
-    """Three strings are taken as they are. Messages go through the tokenizer's chat template."""
+    """Three strings are taken as they are. Messages, and strings with a ``system``, go through the chat template."""
     prompt = record.get("conversations") or record.get("prompt")
     answers = {name: record.require(name) for name in ("chosen", "rejected")}
-    if all(isinstance(answer, str) for answer in answers.values()) and not isinstance(prompt, list | dict):
+    plain = record.get("system") is None and not isinstance(prompt, list | dict)
+    if plain and all(isinstance(answer, str) for answer in answers.values()):
         for name, answer in answers.items():
             if not answer.strip():
                 raise record.error(f"{name!r} is empty, so there is no answer to score")

@@ -11,6 +11,7 @@ from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.data.triplets import TripletData
 
 TOKENIZER = Tokenizer()
+SYSTEM = {"role": "system", "content": "Be brief."}
 USER, YES, NO = (
     {"role": role, "content": text} for role, text in [("user", "Well?"), ("assistant", "Yes"), ("assistant", "No")]
 )
@@ -74,6 +75,20 @@ def test_conversations_in_every_shape(tmp_path, record):
     assert TOKENIZER.ids_to_text(batch["tokens"][0]) == "User: Well?\n\nAssistant: Yes"
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": "Be brief.", "prompt": "Well?", "chosen": "Yes", "rejected": "No"},
+        {"prompt": [SYSTEM, USER], "chosen": [USER, YES], "rejected": [USER, NO]},
+        {"prompt": "Well? ", "chosen": [SYSTEM, USER, YES], "rejected": [SYSTEM, USER, NO]},
+    ],
+    ids=range(3),
+)
+def test_a_system_message_and_the_prompt_stand_once(tmp_path, record):
+    prompt = module(PreferenceData, tmp_path, [record], packed=False).sample(0).prompt
+    assert TOKENIZER.ids_to_text(prompt) == "System: Be brief.\n\nUser: Well?\n\nAssistant:"
+
+
 def test_the_tokenizers_own_chat_template(tmp_path):
     tokenizer = Tokenizer()
     tokenizer.tokenizer.chat_template = (
@@ -104,6 +119,8 @@ def test_truncation_is_reported_and_references_are_read(tmp_path):
         ({"chosen": " "}, "'chosen' is empty"),
         ({"rejected": None}, "there is no 'rejected'"),
         ({"chosen": [USER]}, ".*one message by the assistant"),
+        ({"chosen": [USER, YES], "rejected": [USER, NO]}, "the answers start with a prompt of their own"),
+        ({"system": "Be long.", "prompt": [SYSTEM, USER]}, "'system' differs"),
         ({"chosen": 3}, "'chosen' must be"),
         ({"prompt": [USER | {"role": "usr"}]}, "the prompt has the role 'usr'"),
     ],
