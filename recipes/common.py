@@ -17,6 +17,7 @@ from nemo_distloss.recipes.cpu import on_cpu
 from nemo_distloss.recipes.models import Start
 from nemo_distloss.recipes.runtime.folder import Resume, RunFolder, RunRecord
 from nemo_distloss.recipes.runtime.progress import Progress
+from nemo_distloss.recipes.runtime.schedule import Stretch
 from nemo_distloss.recipes.runtime.seeding import Seeding
 from nemo_distloss.recipes.schema import Config, Data
 from nemo_distloss.recipes.validate import world_size
@@ -98,6 +99,7 @@ def assemble(
             loss,
             run.Config(RunRecord, config.recipe, config.model.source),
             seeding,
+            run.Config(Stretch),
             *callbacks,
             run.Config(Progress),
         ],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 import typing
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -148,6 +149,14 @@ def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Confi
         result = typing.cast(Config, OmegaConf.to_object(config))
     except OmegaConfBaseException as error:
         raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
+    for owner, key in (
+        (result, "out_dir"),
+        (result.data, "path"),
+        (result.data, "cache_dir"),
+        (result.model, "source"),
+    ):
+        if path := getattr(owner, key):  # no shell has seen a file's values
+            setattr(owner, key, os.path.expanduser(path))
     validate(result)
     return result
 

@@ -1,11 +1,13 @@
 """A recipe's model and tokenizer: from the ``model`` group, a Hugging Face model or a NeMo checkpoint."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import fiddle as fdl
 import nemo_run as run
 import torch
+from megatron.core import ModelParallelConfig
 from nemo.collections import llm
 from nemo.collections.llm.fn.activation import openai_gelu
 from nemo.collections.llm.gpt.model.llama import Llama31Config
@@ -13,6 +15,7 @@ from nemo.lightning import io
 
 from nemo_distloss.cpu.specs import encoder_block
 from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.hub.checkpoint import embedding_rows
 from nemo_distloss.hub.families import FAMILIES, Family
 from nemo_distloss.hub.load import read_settings
 from nemo_distloss.megatron.batch import gpt_forward
@@ -23,6 +26,18 @@ from nemo_distloss.recipes.runs import nemo_checkpoint
 from nemo_distloss.recipes.schema import RECIPES, Config, Moe
 
 _ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "openai_gelu": openai_gelu}
+# The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
+_RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
+    "cp_comm_type",
+    "distribute_saved_activations",
+    "enable_cuda_graph",
+    "external_cuda_graph",
+    "first_last_layers_bf16",
+    "moe_enable_deepep",
+    "moe_shared_expert_overlap",
+    "moe_token_dispatcher_type",
+}
+_RUN_PREFIXES = ("account_for_", "cuda_graph_", "fp4", "fp8", "num_layers_in_", "pipeline_", "tp_comm_")
 
 
 class Start(NamedTuple):
@@ -89,8 +104,8 @@ def _from_checkpoint(config: Config, checkpoint: Path) -> Start:
     model = run.Config(fdl.get_callable(stored), fdl.cast(run.Config, stored.config))
     if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
         model.config.transformer_layer_spec = gpt_layers
-    for name in _RUN_SETTINGS:  # those of the run that made the checkpoint
-        if name in model.config.__arguments__:
+    for name in list(model.config.__arguments__):
+        if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
             delattr(model.config, name)
     tokenizer = getattr(stored, "tokenizer", None)
     if config.data.tokenizer is None and tokenizer is not None and fdl.get_callable(tokenizer) is Tokenizer:
@@ -98,10 +113,10 @@ def _from_checkpoint(config: Config, checkpoint: Path) -> Start:
     source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
     if source is None:
         raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
-    return Start(model, run.Config(Tokenizer, str(source), model.config.vocab_size), checkpoint=checkpoint)
-
-
-_RUN_SETTINGS = ("fp16", "bf16", "params_dtype", "pipeline_dtype", "autocast_dtype", "variable_seq_lengths")
+    ours = run.Config(Tokenizer, str(source), model.config.vocab_size, encoder=config.recipe == "embedding")
+    if (size := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
+        raise ValueError(f"the tokenizer {source} has {size} tokens, and {checkpoint} has embeddings for {rows}")
+    return Start(model, ours, checkpoint=checkpoint)
 
 
 def start(config: Config, varying_lengths: bool = False) -> Start:

@@ -7,7 +7,7 @@ from pathlib import Path
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.losses import MaskedTokenLoss, PreferenceLoss, RankingLoss
-from nemo_distloss.recipes.schema import RECIPES, Config, Data, Model, Parallel
+from nemo_distloss.recipes.schema import RECIPES, Config, Data, Model, Moe, Parallel
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 _SHAPE = ("family", *_SIZES, "num_query_groups", "rotary_base", "tie_embeddings", "init_std", "moe")
@@ -34,7 +34,9 @@ def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
 
 
 def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
-    yield "model.hidden_size", model.hidden_size, "model.num_attention_heads", model.num_attention_heads or 1
+    pair = 2 if model.family == "llama" else 1  # rotary embeddings turn pairs of a head's columns
+    heads = "2 * " * (pair - 1) + "model.num_attention_heads"
+    yield "model.hidden_size", model.hidden_size, heads, pair * (model.num_attention_heads or 1)
     yield "model.num_attention_heads", model.num_attention_heads, "model.num_query_groups", model.num_query_groups or 1
     for name in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
         yield f"model.{name}", getattr(model, name), "parallel.tp", p.tp
@@ -62,6 +64,23 @@ def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> 
         raise ValueError("this layout is impossible: " + "; ".join(problems))
 
 
+def _check_experts(moe: Moe) -> None:
+    for name in ("num_experts", "layer_freq", "shared_ffn_size", "capacity_factor"):
+        if (value := getattr(moe, name)) is not None:
+            check_positive(f"model.moe.{name}", value)
+    for name in ("aux_loss", "z_loss"):
+        check_range(f"model.moe.{name}", getattr(moe, name), 0)
+    check_range("model.moe.top_k", moe.top_k, 1, moe.num_experts)
+    check_choice("model.moe.drop_policy", moe.drop_policy, ("probs", "position"))
+    check_choice("model.moe.score_function", moe.score_function, ("softmax", "sigmoid"))
+    if moe.normalize and moe.top_k == 1:
+        raise ValueError("with model.moe.top_k=1 a normalised weight is always 1: set model.moe.normalize=false")
+    if moe.score_function == "sigmoid" and moe.top_k > 1 and not moe.normalize:
+        raise ValueError("Megatron always normalises sigmoid scores: set model.moe.normalize=true")
+    if moe.expert_bias and (moe.score_function != "sigmoid" or moe.aux_loss):
+        raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid and model.moe.aux_loss=0")
+
+
 def _check_model(config: Config) -> None:
     model, parallel = config.model, config.parallel
     check_range("model.dropout", model.dropout, 0, 1)
@@ -85,11 +104,7 @@ def _check_model(config: Config) -> None:
             if getattr(model, name) is not None:
                 raise ValueError(f"model.family={model.family} has no model.{name}")
     if model.moe is not None:
-        check_range("model.moe.top_k", model.moe.top_k, 1, model.moe.num_experts)
-        if model.moe.normalize and model.moe.top_k == 1:
-            raise ValueError("with model.moe.top_k=1 a normalised weight is always 1: set model.moe.normalize=false")
-        if model.moe.score_function == "sigmoid" and model.moe.top_k > 1 and not model.moe.normalize:
-            raise ValueError("Megatron always normalises sigmoid scores: set model.moe.normalize=true")
+        _check_experts(model.moe)
     elif config.recipe == "moe" or (model.source is None and (parallel.ep > 1 or parallel.expert_tp is not None)):
         raise ValueError(
             "recipe=moe, parallel.ep and parallel.expert_tp need a model with experts, such as model=moe_top2"

@@ -1,15 +1,13 @@
 """Writes a Megatron distributed checkpoint, of any layout, as a folder for transformers."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.distributed.checkpoint as dcp
 import transformers
 from torch import Tensor
 
+from nemo_distloss.hub.checkpoint import read_checkpoint
 from nemo_distloss.hub.families import BERT, BERT_WITH_HEADS, GPT2, LLAMA, MIXTRAL, ROPE_SCALING, Family, Settings
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
@@ -31,20 +29,6 @@ def _family(settings: Settings) -> Family:
             if family is MIXTRAL:
                 raise ValueError(f"a model with experts is exported as Mixtral, which has no {', '.join(differing)}")
     raise ValueError(f"only models of the GPT-2, Llama, Mixtral and BERT families export, not this {settings['class']}")
-
-
-def read_checkpoint(weights: Path) -> dict[str, Tensor]:
-    """The model's whole tensors, with the layers stacked along the first axis."""
-    entries = dcp.FileSystemReader(weights).read_metadata().state_dict_metadata
-    tensors = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in entries.items()
-        if key.startswith("module.") and isinstance(entry, dcp.TensorStorageMetadata)
-    }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(tensors, checkpoint_id=weights, no_dist=True)
-    return {key.removeprefix("module."): tensor for key, tensor in tensors.items()}
 
 
 def _sentence_transformer_files(settings: Settings, max_length: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -88,11 +89,22 @@ def _model_identity(model: Any) -> dict[str, Any]:
     return settings | named | {"balance_over_dp": balances_over_dp(config), "vocab_size": real_vocabulary(model)}
 
 
+def _fingerprint(path: Path) -> str:
+    """The size, and a hash of both ends: a corpus is too large to read whole at each start."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(2**20)
+        file.seek(max(0, size - 2**20))
+        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
+
+
 def _data_identity(data: Any) -> dict[str, Any]:
     if hasattr(data, "identity"):
         return {"class": type(data).__name__, **data.identity}
     names = "seq_length", "global_batch_size", "seed", "build_kwargs"
-    return {"class": type(data).__name__} | {name: getattr(data, name, None) for name in names}
+    identity = {"class": type(data).__name__} | {name: getattr(data, name, None) for name in names}
+    prefixes = (getattr(data, "build_kwargs", {}).get("blend") or [[]])[0]
+    return identity | {"content": [_fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
 
 
 class RunRecord(pl.Callback, io.IOMixin):

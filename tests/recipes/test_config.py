@@ -27,6 +27,9 @@ from nemo_distloss.recipes.schema import RECIPES
         ("recipe=moe parallel.dp=2 parallel.ep=2 model.moe.num_experts=5", "model.moe.num_experts = 5"),
         ("recipe=dpo loss.kind=hinge loss.label_smoothing=0.1", "has no label_smoothing"),
         ("model.source=gpt2 model.num_layers=2", "model.num_layers cannot be set"),
+        ("recipe=moe model.moe.expert_bias=true", "needs model.moe.score_function=sigmoid and model.moe.aux_loss=0"),
+        ("recipe=moe model.moe.layer_freq=0", "model.moe.layer_freq must be positive"),
+        ("model.hidden_size=36", r"model.hidden_size = 36 .* 2 \* model.num_attention_heads"),
         ("model=pretrained", "model.source"),
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),
     ],
@@ -41,6 +44,10 @@ def test_a_printed_config_loads_again(tmp_path, recipe):
     config = load([f"recipe={recipe}", "parallel.tp=2"])
     (tmp_path / "run.yaml").write_text(as_yaml(config))
     assert as_yaml(load([], tmp_path / "run.yaml")) == as_yaml(config)
+
+
+def test_a_tilde_is_the_home_folder():
+    assert load(["out_dir=~/run"]).out_dir == str(Path.home() / "run")
 
 
 def test_every_preset_loads():

@@ -14,8 +14,10 @@ from sentence_transformers import SentenceTransformer
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.hub.load import Weights
+from nemo_distloss.recipes.config import load
+from nemo_distloss.recipes.factories import build
 from tests.dense import assert_near
-from tests.recipes.harness import train
+from tests.recipes.harness import assert_same_run, train
 
 SHAPE = {
     "vocab_size": 270,
@@ -83,7 +85,9 @@ def test_in_and_out_again(megatron_ranks, tmp_path, family, layout):
 
 
 def test_dpo_starts_from_a_nemo_checkpoint(megatron_ranks, tmp_path):
-    train(megatron_ranks, tmp_path / "gpt", "parallel.tp=2 trainer.lr=0.02")
+    train(megatron_ranks, tmp_path / "gpt", "parallel.tp=2 parallel.pp=2 trainer.lr=0.02")
+    with pytest.raises(ValueError, match=r"words has \d+ tokens, and .* has embeddings for 512"):
+        build(load(["recipe=dpo", f"model.source={tmp_path}/gpt", "data.tokenizer=words"]))
     rows = train(megatron_ranks, tmp_path / "dpo", f"{pairs_file(tmp_path)} model.source={tmp_path}/gpt")
     assert rows[0]["loss"] == pytest.approx(math.log(2), 1e-6)
     assert main(["export", str(tmp_path / "gpt"), str(tmp_path / "out")]) == 0
@@ -93,7 +97,13 @@ def test_dpo_starts_from_a_nemo_checkpoint(megatron_ranks, tmp_path):
 def test_a_model_with_experts_exports_as_mixtral(megatron_ranks, tmp_path):
     experts = "recipe=moe model=moe_dropless model.init_std=0.2"
     train(megatron_ranks, tmp_path / "moe", f"{experts} parallel.dp=2 parallel.ep=2")
-    train(megatron_ranks, tmp_path / "dpo", f"{pairs_file(tmp_path)} model.source={tmp_path}/moe {FROZEN}")
+    dpo = f"{pairs_file(tmp_path)} model.source={tmp_path}/moe {FROZEN}"
+    packed = "data.packed=true parallel.cp=2 parallel.pp=2 model.recompute=true"  # whose padding differs
+    assert_same_run(
+        train(megatron_ranks, tmp_path / "packed", f"{dpo} {packed}"),
+        train(megatron_ranks, tmp_path / "dpo", dpo),
+        1e-5,
+    )
     assert main(["export", str(tmp_path / "moe"), str(tmp_path / "out")]) == 0
     assert_reference_is_transformers(tmp_path / "dpo", tmp_path / "out")
 

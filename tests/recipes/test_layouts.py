@@ -56,6 +56,14 @@ def test_resuming_gives_the_uninterrupted_run(megatron_ranks, tmp_path, recipe, 
     assert (tmp_path / "parts/checkpoints/step=4-last/context/io.json").exists()
 
 
+def test_a_cosine_schedule_stretches_to_a_new_end(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path, "trainer.min_lr=0 trainer.max_steps=2")
+    rows = train(megatron_ranks, tmp_path, "trainer.min_lr=0 trainer.max_steps=6")
+    assert [row["lr"] for row in rows[2:]] == pytest.approx(
+        [1e-3 * (1 + math.cos(math.pi * n / 6)) for n in range(2, 6)]
+    )
+
+
 @pytest.mark.parametrize(("recipe", "steps"), [("bert", 30), ("embedding", 40), ("moe", 30), ("dpo", 40)])
 def test_each_recipe_learns(megatron_ranks, tmp_path, recipe, steps):
     batch = "data.micro_batch_size=16 data.global_batch_size=16 trainer.lr=3e-3"
@@ -84,6 +92,9 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
     for _ in range(100):
         builder.add_document(torch.randint(256, (50,)), [50])
     builder.finalize(str(tmp_path / "corpus.idx"))
-    rows = train(megatron_ranks, tmp_path / "run", f"data.path={tmp_path}/corpus.bin data.tokenizer=bytes")
+    data = f"data.path={tmp_path}/corpus.bin data.tokenizer=bytes"
+    rows = train(megatron_ranks, tmp_path / "run", data)
     assert rows[0]["loss"] == pytest.approx(math.log(261), 0.01)
     assert lines(tmp_path / "run/validation.jsonl")
+    np.zeros(5000, np.int32).tofile(tmp_path / "corpus.bin")
+    train(megatron_ranks, tmp_path / "run", data, refused="the tokenised data differ")
