@@ -46,9 +46,10 @@ def _attend(qkv, heads, groups, visible, rotary):
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible, -math.inf).softmax(-1), v).flatten(2)
 
 
-def llama(w, tokens, heads=4, groups=2, top_k=2):
-    """The logits over the padded vocabulary, and each MoE layer's two losses over these tokens."""
+def llama(w, tokens, heads=4, groups=2, top_k=2, real=None):
+    """The logits over the padded vocabulary, and each MoE layer's two losses over the real ones of these tokens."""
     x, extras = w["embedding.word_embeddings.weight"][tokens], []
+    real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
     causal = torch.ones(tokens.shape[1], tokens.shape[1]).tril().bool()
     layers = {key.removeprefix("decoder.layers."): value for key, value in w.items() if "decoder.layers." in key}
     if any(key[0].isdigit() for key in layers):  # dense and MoE layers alternate, so they are not stacked
@@ -72,8 +73,8 @@ def llama(w, tokens, heads=4, groups=2, top_k=2):
             x = x + mlp(h, p["mlp.linear_fc1.weight"], p["mlp.linear_fc2.weight"])
             continue
         experts = (p[f"mlp.experts.experts.linear_fc{i}.weight"] for i in (1, 2))
-        routed, *losses = moe(h.flatten(0, 1), p["mlp.router.weight"], *experts, top_k)
-        x = x + routed.view_as(x)
+        routed, *losses = moe(h[real], p["mlp.router.weight"], *experts, top_k)
+        x = x.index_put((real,), routed, accumulate=True)
         extras.append(torch.stack(losses))
         if "mlp.shared_experts.linear_fc1.weight" in p:
             x = x + mlp(h, *(p[f"mlp.shared_experts.linear_fc{i}.weight"] for i in (1, 2)))

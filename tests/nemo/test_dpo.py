@@ -90,10 +90,14 @@ def test_pair_counts_do_not_distort_the_auxiliary_loss(megatron_ranks):
         **STEPS,
         **experts,
     }
-    batches = [collate(False, PAIRS[start : start + 4])["tokens"] for start in (0, 4)]
 
     def expected(weights):
-        balance = sum(sum(dense_models.llama(weights, tokens)[1])[0] * tokens.numel() for tokens in batches)
-        return plain_dpo(weights) + 0.5 * balance / sum(tokens.numel() for tokens in batches)
+        balance = positions = 0
+        for pairs in (PAIRS[:4], PAIRS[4:]):
+            tokens = collate(False, pairs)["tokens"]
+            lengths = torch.tensor([len(pair.prompt) + len(answer) - 1 for pair in pairs for answer in pair.answers])
+            losses = dense_models.llama(weights, tokens, real=torch.arange(tokens.shape[1]) < lengths[:, None])[1]
+            balance, positions = balance + sum(losses)[0] * tokens.numel(), positions + tokens.numel()
+        return plain_dpo(weights) + 0.5 * balance / positions
 
     assert errors(run(megatron_ranks, {"mbs": 4}, partial(dpo, nll_weight=0.5), **options), expected)[1] < 1e-5
