@@ -1,6 +1,7 @@
 """Real gloo ranks that stay alive between tests, because importing torch and NeMo takes longer than most tests."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,12 +22,17 @@ def _leave_world():
         state.destroy_model_parallel()
     if dist.is_initialized():
         dist.destroy_process_group()
+    # A group's threads poll until it is freed, and those of hundreds of old models would fill a core.
+    if rotary := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
+        rotary.RotaryEmbedding.forward.cache_clear()
+    gc.collect()
 
 
 def _serve(rank, pipe, environment):
     os.setpgid(0, 0)  # so that its helpers, such as the checkpoint writer's, end with it
     os.environ.update(environment)
     torch.set_num_threads(1)
+    frozen = 0
     while True:
         try:
             job = pipe.recv_bytes()
@@ -34,6 +40,9 @@ def _serve(rank, pipe, environment):
             return
         try:
             function, args, kwargs, size, store = pickle.loads(job)
+            if len(sys.modules) > frozen + 200:  # keeps large imports out of each collection
+                frozen = len(sys.modules)
+                gc.freeze()
             timeout = timedelta(seconds=120)
             dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
             result = function(*args, **kwargs)
