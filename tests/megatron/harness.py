@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
@@ -21,6 +21,8 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     """Set up the groups anew, and return a config for them."""
     cpu.enable()
     vars(moe_utils).setdefault("te_general_gemm", None)  # which Megatron's own layer needs
+    # Without Transformer Engine, 0.21 asks here whether a layer is an instance of a mock.
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1))  # a schedule's, from an earlier test
     parallel_state.destroy_model_parallel()
     sizes = {"context_parallel_size": cp, "expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
