@@ -16,12 +16,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from nemo_distloss.cli.world import leave_world
 
-def _leave_world():
+
+def _clean_up():
     if state := sys.modules.get("megatron.core.parallel_state"):
         state.destroy_model_parallel()
     if dist.is_initialized():
-        dist.destroy_process_group()
+        leave_world()
     # A group's threads poll until it is freed, and those of hundreds of old models would fill a core.
     if rotary := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
         rotary.RotaryEmbedding.forward.cache_clear()
@@ -47,11 +49,11 @@ def _serve(rank, pipe, environment):
             dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
             result = function(*args, **kwargs)
             dist.barrier()
-            _leave_world()
+            _clean_up()
             pipe.send_bytes(pickle.dumps((True, result)))
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc(limit=-8))))
-            _leave_world()
+            _clean_up()
 
 
 class Ranks:

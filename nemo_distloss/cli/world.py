@@ -23,3 +23,15 @@ def join_world(alone: bool = False) -> None:
         torch.cuda.set_device(local_device())
         torch.set_float32_matmul_precision("highest")  # some containers switch TF32 on
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", store=store, rank=rank, world_size=size)
+
+
+def leave_world() -> None:
+    """Destroy every group.
+
+    In torch 2.7 a group's destructor holds the GIL while it waits for gloo's threads, which may need it. A backend's
+    destructor does not, so the backends are freed last.
+    """
+    groups = dist.distributed_c10d._world.pg_map
+    backends = [group._get_backend(torch.device("cpu")) for group in groups if dist.get_backend(group) == "gloo"]
+    dist.destroy_process_group()
+    backends.clear()

@@ -168,7 +168,7 @@ def test_overwriting_is_refused_under_the_compiler(head):
     def loss(hidden):
         return dl.cross_entropy(hidden @ head[1].T, head[2], overwrite_logits=True)
 
-    with pytest.raises(Exception, match=r"not safe under torch\.compile"):
+    with pytest.raises(Exception, match=r"not safe under torch\.compile|raised exception.*ValueError"):  # as 2.7 has it
         torch.compile(loss, fullgraph=True, backend="aot_eager")(head[0])
 
 

@@ -12,7 +12,7 @@ from nemo_distloss.cli.check.layout import Layout
 from nemo_distloss.cli.check.ops import check_ops
 from nemo_distloss.cli.launch import is_a_rank, launch
 from nemo_distloss.cli.table import describe, table
-from nemo_distloss.cli.world import join_world, local_device
+from nemo_distloss.cli.world import join_world, leave_world, local_device
 
 
 def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callbac
         )
     summary = f"{failures} of {len(rows)} rows do not match." if failures else f"All {len(rows)} rows match."
     title = f"{layout} on {dist.get_backend()}. Relative errors, the worst of any rank:"
-    dist.destroy_process_group()
+    leave_world()
     return {
         "text": "\n".join([describe(device), title, "", table(lines), "", verdict or summary]),
         "failed": failures > 0,

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from nemo_distloss import cpu
 from nemo_distloss.cli.check.layout import Layout, Row, error
-from nemo_distloss.cli.world import join_world
+from nemo_distloss.cli.world import join_world, leave_world
 from nemo_distloss.cpu.specs import gpt_block
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron import FusedHead
@@ -146,7 +146,7 @@ def check_loss(path: str, layout: Layout, per_token: bool, callback: bool) -> tu
     parallel_state.initialize_model_parallel()
     references = {even: trial.step(Layout(), trial.rows, even) for even in (True, False)}
     parallel_state.destroy_model_parallel()
-    dist.destroy_process_group()
+    leave_world()
     join_world()
     parallel_state.initialize_model_parallel(layout.tp, layout.pp, context_parallel_size=layout.cp)
     for even, (true_value, true_pieces) in references.items():
