@@ -34,9 +34,11 @@ def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
 
 
 def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
-    pair = 2 if model.family == "llama" else 1  # rotary embeddings turn pairs of a head's columns
-    heads = "2 * " * (pair - 1) + "model.num_attention_heads"
-    yield "model.hidden_size", model.hidden_size, heads, pair * (model.num_attention_heads or 1)
+    heads = model.num_attention_heads or 1
+    if model.family == "llama":  # rotary embeddings turn pairs of a head's columns
+        yield "model.hidden_size", model.hidden_size, "2 * model.num_attention_heads", 2 * heads
+    else:
+        yield "model.hidden_size", model.hidden_size, "model.num_attention_heads", heads
     yield "model.num_attention_heads", model.num_attention_heads, "model.num_query_groups", model.num_query_groups or 1
     for name in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
         yield f"model.{name}", getattr(model, name), "parallel.tp", p.tp

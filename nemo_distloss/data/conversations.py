@@ -66,9 +66,10 @@ def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple
         )
     if system := record.get("system"):
         first = _messages(record, system, "'system'", "system")
-        if context[0]["role"] == "system" and not _same(context[:1], first):
+        if context[0]["role"] != "system":
+            context = first + context
+        elif not _same(context[:1], first):
             raise record.error("'system' differs from the conversation's own system message")
-        context = context if context[0]["role"] == "system" else first + context
     for name, answer in zip(answers, (chosen[shared:], rejected[shared:]), strict=True):
         if [message["role"] for message in answer] != ["assistant"] or not answer[0]["content"].strip():
             raise record.error(f"after the prompt, {name!r} must be one message by the assistant that is not empty")

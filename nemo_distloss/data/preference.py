@@ -83,11 +83,13 @@ class PreferenceData(DataModule):
             "loss_mask": [np.arange(1, len(ids)) >= prompt for prompt, ids in sequences],
             "position_ids": [np.arange(len(ids) - 1) for _, ids in sequences],
         }
-        lengths = torch.tensor([self.padded_length(len(row)) for row in columns["tokens"]])
-        batch = {key: padded(rows, int(lengths.max())) for key, rows in columns.items()}
-        batch["padding_mask"] = padded([np.zeros_like(row) for row in columns["tokens"]], int(lengths.max()), 1).bool()
+        real = [len(row) for row in columns["tokens"]]
+        lengths = torch.tensor([self.padded_length(length) for length in real])
+        positions = torch.arange(int(lengths.max()))
+        batch = {key: padded(rows, len(positions)) for key, rows in columns.items()}
+        batch["padding_mask"] = positions >= torch.tensor(real)[:, None]
         if self.options["packed"]:
-            kept = torch.arange(int(lengths.max())) < lengths[:, None]
+            kept = positions < lengths[:, None]
             batch = {key: rows[kept][None] for key, rows in batch.items()}
             batch["cu_seqlens"] = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()[None]
         if self.reference is not None:
