@@ -26,26 +26,34 @@ from tests.parity import copies, errors, gradients, layout_id
 EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
 
 
-def one_step(claimed=None, **settings):
+def gpt_in_ddp(**settings):
     config = start(finalize_model_grads_func=finalize_model_grads, **settings)
     core = gpt(config)
     initialise(core, 1, VOCABULARY)
-    model = DistributedDataParallel(config, DistributedDataParallelConfig(), core)
+    return core, DistributedDataParallel(config, DistributedDataParallelConfig(), core)
+
+
+def run_schedule(step, model, batches, count, size):
+    model.zero_grad_buffer()
+    return get_forward_backward_func()(
+        forward_step_func=step,
+        data_iterator=batches,
+        model=model,
+        num_microbatches=count,
+        seq_length=LENGTH,
+        micro_batch_size=size,
+    )
+
+
+def one_step(claimed=None, **settings):
+    core, model = gpt_in_ddp(**settings)
     rows = torch.arange(8).view(parallel_state.get_data_parallel_world_size(), -1, 2)[
         parallel_state.get_data_parallel_rank()
     ]
     step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=claimed or len(rows), fused_head=True)
     for _ in range(2):
-        model.zero_grad_buffer()
         batches = ({key: value[indices] for key, value in text(8).items()} for indices in cycle(rows))
-        reports = get_forward_backward_func()(
-            forward_step_func=step,
-            data_iterator=batches,
-            model=model,
-            num_microbatches=len(rows),
-            seq_length=LENGTH,
-            micro_batch_size=2,
-        )
+        reports = run_schedule(step, model, batches, len(rows), 2)
     loss = step.objective.metrics(step.objective.reduce(reports))["loss"] if reports else None
     return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
 
@@ -82,21 +90,10 @@ def gradient_with_other(key, **settings):
     """The gradients of two steps whose ``key`` differs only in the last positions, which are padding."""
     found, padding = [], (torch.arange(LENGTH) >= LENGTH - 5).repeat(4, 1)
     for filler in (0, 1):
-        config = start(finalize_model_grads_func=finalize_model_grads, **settings)
-        core = gpt(config)
-        initialise(core, 1, VOCABULARY)
+        core, model = gpt_in_ddp(**settings)
         batch = text(4) | {"loss_mask": ~padding, "padding_mask": padding}
         batch[key] = batch[key].masked_fill(padding, filler)
-        model = DistributedDataParallel(config, DistributedDataParallelConfig(), core)
-        model.zero_grad_buffer()
-        get_forward_backward_func()(
-            forward_step_func=ForwardStep(vocab_size=VOCABULARY, num_microbatches=1),
-            data_iterator=iter([batch]),
-            model=model,
-            num_microbatches=1,
-            seq_length=LENGTH,
-            micro_batch_size=4,
-        )
+        run_schedule(ForwardStep(vocab_size=VOCABULARY, num_microbatches=1), model, iter([batch]), 1, 4)
         found.append(torch.cat([parameter.main_grad.flatten() for parameter in core.parameters()]))
     assert_near(*found)
 

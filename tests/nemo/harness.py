@@ -15,6 +15,7 @@ from nemo.collections import llm
 from nemo.lightning.data import WrappedDataLoader
 from torch.utils.data import default_collate
 
+from nemo_distloss.cli.world import leave_world
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.megatron.head import language_model
 from nemo_distloss.megatron.weights import fill
@@ -32,7 +33,7 @@ def hand_world_to_lightning():
             port = [probe.getsockname()[1]]
     dist.broadcast_object_list(port)
     rank, size = dist.get_rank(), dist.get_world_size()
-    dist.destroy_process_group()
+    leave_world()
     destroy_num_microbatches_calculator()
     if "__getattr__" in vars(llm.GPTModel):  # NeMo leaves this on the class, where it sends a subclass round in circles
         del llm.GPTModel.__getattr__
