@@ -6,6 +6,10 @@ nemo-distloss check --dp 2 --loss examples.focal_loss.FocalLoss
 from nemo_distloss.losses import Loss
 
 
+def focal(tokens):
+    return -((1 - tokens.log_probs.exp()) ** 2) * tokens.log_probs
+
+
 class FocalLoss(Loss):
     batch_keys = ("labels", "loss_mask")
 
@@ -14,5 +18,4 @@ class FocalLoss(Loss):
 
     def terms(self, batch, output):
         labels = batch["labels"].masked_fill(batch["loss_mask"] == 0, -100)
-        log_p = output.token_log_probs(labels).log_probs  # 0 where ignored
-        return {"focal": -((1 - log_p.exp()) ** 2 * log_p).sum()}
+        return {"focal": output.sum_over_tokens(focal, labels).loss}

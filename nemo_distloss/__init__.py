@@ -9,6 +9,7 @@ from typing import Any
 from nemo_distloss.vocab.cross_entropy import cross_entropy, dist_cross_entropy, linear_cross_entropy
 from nemo_distloss.vocab.embedding import Embedding1D, VocabParallelEmbedding1D
 from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.log_probs import (
     compute_log_probs,
     linear_compute_log_probs,
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 # The NeMo names are left out, so that a star import works with torch alone.
 __all__ = [
     "Embedding1D",
+    "Head",
     "Vocab",
     "VocabParallelEmbedding1D",
     "compute_log_probs",

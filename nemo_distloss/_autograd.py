@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any
 
 import torch
@@ -26,3 +27,13 @@ def first_order(backward: Callable[..., Any]) -> Any:
         return backward(ctx, *grads)
 
     return guarded
+
+
+def not_compiled(function: Callable[..., Any]) -> Any:
+    """``torch.compiler.disable``, which as a decorator would load the whole compiler on import."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return run

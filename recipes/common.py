@@ -19,7 +19,7 @@ from nemo_distloss.recipes.runtime.folder import Resume, RunFolder, RunRecord
 from nemo_distloss.recipes.runtime.progress import Progress
 from nemo_distloss.recipes.runtime.schedule import Stretch
 from nemo_distloss.recipes.runtime.seeding import Seeding
-from nemo_distloss.recipes.schema import Config, Data
+from nemo_distloss.recipes.schema import HEAD_KEYS, Config, Data
 from nemo_distloss.recipes.validate import world_size
 
 
@@ -77,8 +77,8 @@ def assemble(
     """``callbacks`` run once the first weights are in place."""
     options, settings = dataclasses.asdict(config.loss), config.trainer
     del options["name"]
-    fused_head = options.pop("fused_head", "auto")
-    loss = run.Config(DistLoss, run.Config(reduction, val_drop_last=False, **options), fused_head)
+    head = {key: options.pop(key) for key in HEAD_KEYS if key in options}
+    loss = run.Config(DistLoss, run.Config(reduction, val_drop_last=False, **options), **head)
     seeding = run.Config(Seeding, settings.seed, start.hub_source)
     trainer = run.Config(
         nl.Trainer,

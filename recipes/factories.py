@@ -69,12 +69,24 @@ def distloss(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     val_drop_last: Optional[bool] = None,
+    schedule: str = "auto",
+    chunk_size: Optional[int] = None,
+    skip_ignored: bool = True,
 ) -> run.Config[pl.Callback]:
     """The ``DistLoss`` callback: ``'trainer.callbacks+=[distloss]'``. ``fused_head=None`` means ``"auto"``."""
-    loss, fused = None, "auto" if fused_head is None else fused_head
+    loss = None
     if label_smoothing or z_loss:
         loss = run.Config(nemo_distloss.MaskedTokenLossReduction, label_smoothing=label_smoothing, z_loss=z_loss)
-    return run.Config(nemo_distloss.DistLoss, loss, fused, vocab_size, val_drop_last=val_drop_last)
+    return run.Config(
+        nemo_distloss.DistLoss,
+        loss,
+        "auto" if fused_head is None else fused_head,
+        vocab_size,
+        val_drop_last=val_drop_last,
+        schedule=schedule,
+        chunk_size=chunk_size,
+        skip_ignored=skip_ignored,
+    )
 
 
 @run.cli.factory(target=ModuleSpec)

@@ -47,6 +47,12 @@ class Loss:
 @dataclass
 class HeadLoss(Loss):
     fused_head: bool | str = "auto"
+    schedule: str = "auto"
+    chunk_size: int | None = None
+    skip_ignored: bool = True
+
+
+HEAD_KEYS = ("fused_head", "schedule", "chunk_size", "skip_ignored")  # they change the cost, and not the loss
 
 
 @dataclass

@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.losses import MaskedTokenLoss, PreferenceLoss, RankingLoss
 from nemo_distloss.recipes.schema import RECIPES, Config, Data, Model, Moe, Parallel
+from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 _SHAPE = ("family", *_SIZES, "num_query_groups", "rotary_base", "tie_embeddings", "init_std", "moe")
@@ -117,11 +119,20 @@ def _check_loss(config: Config) -> None:
     options = dataclasses.asdict(config.loss)
     check_choice("loss.fused_head", options.get("fused_head", "auto"), ("auto", True, False))
     formula = {"masked_token": MaskedTokenLoss, "dpo": PreferenceLoss, "bert": None}.get(config.loss.name, RankingLoss)
-    if formula is not None:
-        try:
-            formula(**{f.name: options[f.name] for f in dataclasses.fields(formula) if f.name in options})
-        except ValueError as error:
-            raise ValueError(f"in the loss group, {error}") from None
+    try:
+        check_fused(options.get("fused_head", "auto"), _from_keys(HeadOptions, options))
+        if formula is not None:
+            _from_keys(formula, options)
+    except ValueError as error:
+        raise ValueError(f"in the loss group, {error}") from None
+    if formula is PreferenceLoss and options["schedule"] == "chunk":
+        raise ValueError(
+            "loss.schedule=chunk serves only a sum over tokens, which loss=dpo is not: use keep or recompute"
+        )
+
+
+def _from_keys(kind: Any, options: dict[str, Any]) -> Any:
+    return kind(**{field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options})
 
 
 def _check_data(config: Config) -> None:

@@ -19,6 +19,7 @@ METHODS = {
     "VocabParallelEmbedding1D": ["from_native_module", "forward", "sharded_state_dict"],
     "FusedHead": ["on"],
     "ForwardStep": ["__call__"],
+    "Head": ["from_logits", "from_hidden", "cross_entropy", "token_log_probs", "sum_over_tokens"],
     "Loss": ["counts", "terms", "weight", "report"],
     "MoeLayer": ["forward"],
     "Objective": ["count", "loss_func", "reduce", "metrics"],
@@ -45,7 +46,11 @@ def surface():
         module = importlib.import_module(f"nemo_distloss{suffix}")
         for name in module.__all__:
             member = getattr(module, name)
-            yield from arguments(f"{module.__name__}.{name}", member.__init__ if inspect.isclass(member) else member)
+            if name == "Head":  # its factories make one
+                yield f"{module.__name__}.{name}"
+            else:
+                made_by = member.__init__ if inspect.isclass(member) else member
+                yield from arguments(f"{module.__name__}.{name}", made_by)
             for method in METHODS.get(name, ()):
                 yield from arguments(f"{module.__name__}.{name}.{method}", getattr(member, method))
     yield from (f"nemo_distloss.{name}" for name in nemo_distloss._NEMO_NAMES if getattr(nemo_distloss, name))

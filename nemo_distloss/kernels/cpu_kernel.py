@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import FLOAT_DTYPES
+from nemo_distloss.kernels import torch_kernel
 from nemo_distloss.kernels.cpu_build import load_library
 from nemo_distloss.kernels.interface import NUM_STATS, RowSpec, stat_dtype
 
@@ -41,6 +42,10 @@ def _problem(logits: Tensor, labels: Tensor, numbers: Tensor, out: Tensor, spec:
 
 
 class CppKernel:
+    # A few numbers a row, and no launch to save.
+    finish_rows = staticmethod(torch_kernel.finish_rows)
+    grad_factors = staticmethod(torch_kernel.grad_factors)
+
     def __init__(self) -> None:
         self._library = load_library()
 

@@ -16,9 +16,13 @@ The last three are 0 unless asked for. A row without a finite entry has m = -inf
 
     (e * (a + b * d) + c + t * [is the label]) * du/dx
 
-A negative label marks a row that does not count. It is never read: its statistics and gradient are 0.
+Between the two passes come two small steps. ``finish_rows`` merges the statistics of a row's shards and makes
+its ``Summary``. ``grad_factors`` turns the gradient of that summary into the five numbers.
+
+A negative label marks a row that does not count. It is never read: its statistics, factors and gradient are 0.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -26,6 +30,7 @@ from torch import Tensor
 
 MAX, SUM_EXP, TARGET, SUM, SUM_ED, ARGMAX = range(6)
 NUM_STATS = 6
+NUM_FACTORS = 5
 MAX_VOCABULARY = 2**24  # ids travel with the statistics, and fp32 holds integers exactly up to here
 
 
@@ -39,19 +44,45 @@ class RowSpec(NamedTuple):
     with_argmax: bool = False
 
 
+class Summary(NamedTuple):
+    """What losses are formulas of. All are 0 at a row that does not count, and ``None`` unless asked for."""
+
+    log_prob: Tensor  # of the label
+    log_sum_exp: Tensor | None = None
+    mean_log_prob: Tensor | None = None  # over the real vocabulary
+    entropy: Tensor | None = None
+    argmax: Tensor | None = None  # -1 at a row that does not count
+
+
 class Kernel(Protocol):
     """``logits`` and ``out`` are ``[A, B, width]`` with unit stride along a row, and may be one tensor.
 
-    The other tensors are contiguous and have ``A * B`` rows. No dimension is empty.
+    The other tensors have ``A * B`` rows, and are contiguous but for ``grads`` and the first dimension of
+    ``parts``. No dimension is empty. ``size`` is that of the real vocabulary.
     """
 
     def row_stats(self, logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor: ...
 
     def row_grad(self, logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None: ...
 
+    def finish_rows(self, parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+        """``merge_stats(parts)``, then every field of the ``Summary``."""
+
+    def grad_factors(
+        self, stats: Tensor, labels: Tensor, grads: Sequence[Tensor | None], scale: float, size: int
+    ) -> Tensor:
+        """``grads`` are those of the summary's first four fields. ``None`` stands for 0."""
+
 
 def stat_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def empty_finished_rows(parts: Tensor) -> tuple[Tensor, ...]:
+    """Memory for the results of ``finish_rows``. They share none, so that each may be changed in place."""
+    rows = parts.shape[1]
+    fields = [parts.new_empty(rows) for _ in range(4)]
+    return parts.new_empty(rows, NUM_STATS), *fields, parts.new_empty(rows, dtype=torch.int64)
 
 
 def merge_stats(parts: Tensor, scale: float) -> Tensor:

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.kernels.backends import select
-from nemo_distloss.kernels.interface import MAX, NUM_STATS, RowSpec, stat_dtype
-from nemo_distloss.kernels.memory import on_huge_pages
+from nemo_distloss.kernels.interface import MAX, NUM_FACTORS, NUM_STATS, RowSpec, empty_finished_rows, stat_dtype
 
 _SPEC = "SymInt start, SymInt valid, float scale, float softcap, bool with_sum, bool with_entropy, bool with_argmax"
 
@@ -54,7 +53,7 @@ def _new_grad(logits: Tensor, *_: Any) -> Tensor:
 
 
 def _row_grad(logits: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> Tensor:
-    out = on_huge_pages(_new_grad(logits))
+    out = _new_grad(logits)
     _write_grad(logits, labels, factors, out, RowSpec(*fields))
     return out
 
@@ -62,6 +61,28 @@ def _row_grad(logits: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> 
 def _row_grad_(logits: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> None:
     _write_grad(logits, labels, factors, logits, RowSpec(*fields))
     torch.autograd.graph.increment_version(logits)  # whoever else saved the logits must raise
+
+
+def _new_rows(parts: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return empty_finished_rows(parts)
+
+
+def _finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+    if not labels.numel():
+        return _new_rows(parts)
+    if not parts[0].is_contiguous():
+        parts = parts.contiguous()
+    return select(parts.device)[1].finish_rows(parts, labels.contiguous().view(-1), scale, size)
+
+
+def _new_factors(stats: Tensor, *_: Any) -> Tensor:
+    return stats.new_empty(stats.shape[0], NUM_FACTORS)
+
+
+def _grad_factors(stats: Tensor, labels: Tensor, scale: float, size: int, *grads: Tensor | None) -> Tensor:
+    if not labels.numel():
+        return _new_factors(stats)
+    return select(stats.device)[1].grad_factors(stats.contiguous(), labels.contiguous().view(-1), grads, scale, size)
 
 
 def _register(name: str, schema: str, run: Any, fake: Any) -> Any:
@@ -77,4 +98,17 @@ row_grad = _register(
 )
 row_grad_ = _register(
     "row_grad_", f"(Tensor(a!) logits, Tensor labels, Tensor factors, {_SPEC}) -> ()", _row_grad_, lambda *_: None
+)
+finish_rows = _register(
+    "finish_rows",
+    "(Tensor parts, Tensor labels, float scale, SymInt size) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _finish_rows,
+    _new_rows,
+)
+grad_factors = _register(
+    "grad_factors",
+    "(Tensor stats, Tensor labels, float scale, SymInt size, "
+    "Tensor? log_prob, Tensor? log_sum_exp, Tensor? mean_log_prob, Tensor? entropy) -> Tensor",
+    _grad_factors,
+    _new_factors,
 )

@@ -1,6 +1,6 @@
 """The kernel in plain torch, for any device. It walks a few rows at a time to bound its fp32 copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from nemo_distloss.kernels.interface import (
     SUM_EXP,
     TARGET,
     RowSpec,
+    merge_stats,
     stat_dtype,
 )
 
@@ -77,3 +78,38 @@ def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec:
             grad.mul_(1 - (u / spec.softcap).square_())
         out[block][..., : spec.valid] = grad.masked_fill_(labels[block][..., None] < 0, 0)
     out[..., spec.valid :] = 0
+
+
+def finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+    stats = parts[0].clone() if len(parts) == 1 else merge_stats(parts, scale)
+    ignored = labels < 0
+    maximum = stats[:, MAX]
+    sum_exp = stats[:, SUM_EXP].masked_fill(ignored, 1)
+    log_sum = sum_exp.log()
+    # Subtracting the maximum first keeps the digits that large logits would otherwise round away.
+    log_prob = (stats[:, TARGET] - maximum) * scale - log_sum
+    log_sum_exp = maximum * scale + log_sum
+    mean_log_prob = (stats[:, SUM] / size - maximum) * scale - log_sum
+    entropy = log_sum - stats[:, SUM_ED] / sum_exp
+    argmax = stats[:, ARGMAX].long().masked_fill_(ignored, -1)
+    return stats, log_prob, log_sum_exp, mean_log_prob, entropy, argmax
+
+
+def grad_factors(stats: Tensor, labels: Tensor, grads: Sequence[Tensor | None], scale: float, size: int) -> Tensor:
+    log_prob, log_sum_exp, mean_log_prob, entropy = grads
+    sum_exp = stats[:, SUM_EXP]
+    a = b = c = t = torch.zeros_like(sum_exp)
+    if log_prob is not None:
+        a = a - log_prob
+        t = log_prob
+    if log_sum_exp is not None:
+        a = a + log_sum_exp
+    if mean_log_prob is not None:
+        a = a - mean_log_prob
+        c = mean_log_prob / size
+    if entropy is not None:  # dH/dz = -p * (log p + H), and log p + H = d - E[d]
+        a = a + entropy * stats[:, SUM_ED] / sum_exp
+        b = -entropy / sum_exp
+    factors = torch.stack([stats[:, MAX], a / sum_exp, b, c, t], dim=1)
+    factors[:, 1:] *= scale
+    return factors.masked_fill_(labels[:, None] < 0, 0)

@@ -8,15 +8,16 @@ Nothing that depends on the number of tokens is a compile-time constant or a spe
 Alignment is declared through ``ALIGN`` instead of being inferred from the strides for that reason.
 """
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_distloss.kernels.interface import NUM_STATS, RowSpec, merge_stats, stat_dtype
+from nemo_distloss.kernels.interface import NUM_STATS, RowSpec, stat_dtype
+from nemo_distloss.kernels.triton_summary import finish_rows, grad_factors, on_device_of
+
+__all__ = ["finish_rows", "grad_factors", "row_grad", "row_stats"]
 
 _BLOCK = 4096
 _WARPS = 8
@@ -193,10 +194,6 @@ def _block_size(width: int) -> int:
     return min(_BLOCK, max(128, triton.next_power_of_2(width)))
 
 
-def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
-
-
 def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
     rows, align, block = len(labels), _alignment(logits), _block_size(logits.shape[2])
     blocks = triton.cdiv(spec.valid, block)
@@ -205,15 +202,15 @@ def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
     stats = logits.new_empty(parts, rows, NUM_STATS, dtype=stat_dtype(logits.dtype))
     shape = (logits.shape[1], *_strides(logits, align), span, spec.start, spec.valid)
     wanted = {"WITH_SUM": spec.with_sum, "WITH_ARGMAX": spec.with_argmax}
-    with _on_device_of(logits):
+    with on_device_of(logits):
         stats_kernel[rows, parts](logits, labels, stats, *shape, **wanted, **_constants(spec, align, block))
-    return stats[0] if parts == 1 else merge_stats(stats, spec.scale)
+    return stats[0] if parts == 1 else finish_rows(stats, labels, spec.scale, spec.valid)[0]
 
 
 def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None:
     _, inner, width = logits.shape
     align, block = _alignment(logits, out), _block_size(width)
     shape = (inner, *_strides(logits, align), *_strides(out, align), width, spec.start, spec.valid)
-    with _on_device_of(logits):
+    with on_device_of(logits):
         launch = grad_kernel[(len(labels) * triton.cdiv(width, block),)]
         launch(logits, labels, factors, out, *shape, **_constants(spec, align, block))

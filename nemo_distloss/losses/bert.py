@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.distributed.groups import rank_in, resolve
-from nemo_distloss.losses.loss import Batch, Loss, real_samples, required
-from nemo_distloss.losses.masked_token import MaskedTokenLoss
+from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
+from nemo_distloss.losses.masked_token import MaskedTokenLoss, token_weights
 from nemo_distloss.vocab.cross_entropy import cross_entropy
 from nemo_distloss.vocab.geometry import Vocab
 
@@ -46,6 +46,7 @@ class BertLoss(Loss):
             counts["sop_loss"] = counts["sop_accuracy"] = (_orders(batch) != -1).sum()
         return counts
 
+    @uses_head(token_weights, "lm_loss")
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         tokens, logits = (output["lm_loss"], output.get("binary_logits")) if isinstance(output, Mapping) else output
         terms = MaskedTokenLoss().terms(batch, tokens)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_range, check_shape
-from nemo_distloss.losses.loss import Batch, Loss, real_samples, required
+from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
 from nemo_distloss.losses.masked_token import token_weights, weighted
 from nemo_distloss.losses.preference import FORMULAS, Settings, scores
 from nemo_distloss.losses.sequences import per_token, sequence_sums
@@ -67,6 +67,7 @@ class PreferenceLoss(Loss):
         lengths, counted = self._pairs(batch)
         return dict.fromkeys(_PER_PAIR, counted.sum()) | {"chosen_nll": (lengths[:, 0] * counted).sum()}
 
+    @uses_head(token_weights)
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         lengths, counted = self._pairs(batch)
         mask = required(batch, "loss_mask")

@@ -1,8 +1,8 @@
 """What every adapter takes: a loss written as sums and counts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import resolve, size_of
 
 Batch: TypeAlias = Mapping[str, Any]
+_Terms = TypeVar("_Terms", bound=Callable[..., Any])
 
 
 class Loss(ABC):
@@ -41,8 +42,7 @@ class Loss(ABC):
     def terms(self, batch: Batch, output: Any) -> Mapping[str, Tensor]:
         """Each term's sum over those items.
 
-        From a language model, ``output`` has the methods ``cross_entropy(labels, ...)`` and
-        ``token_log_probs(labels, ...)``, which run through the fused head where there is one.
+        From a language model, ``output`` is a ``Head``, which is fused where the model allows it.
         """
 
     def weight(self, term: str) -> float:
@@ -52,6 +52,23 @@ class Loss(ABC):
     def report(self, means: Mapping[str, float]) -> Mapping[str, float]:
         """What to log, given every term's mean."""
         return means
+
+
+class HeadUse(NamedTuple):
+    """What a ``terms`` method promises about its one use of the head. The step driver passes that on, ahead of time."""
+
+    weights: Callable[[Batch], Tensor]  # no token counts but where these are not 0
+    term: str | None  # the term, if any, that is the head's sum over tokens, as it is
+
+
+def uses_head(weights: Callable[[Batch], Tensor], term: str | None = None) -> Callable[[_Terms], _Terms]:
+    """Declare a ``HeadUse``. It is on the method, so a subclass that overrides ``terms`` has promised nothing."""
+
+    def declare(terms: _Terms) -> _Terms:
+        vars(terms)["head_use"] = HeadUse(weights, term)
+        return terms
+
+    return declare
 
 
 def required(batch: Batch, key: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_distloss._checks import check_choice, check_shape
 from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.losses.loss import Batch, Loss, required
+from nemo_distloss.losses.loss import Batch, Loss, required, uses_head
 from nemo_distloss.losses.sequences import per_token, sequence_sums
 from nemo_distloss.vocab.formula import CrossEntropy
 from nemo_distloss.vocab.head import Head, nonzero
@@ -68,6 +68,7 @@ class MaskedTokenLoss(Loss):
         items = tokens if self.average == "token" else sequence_sums(tokens, batch) != 0
         return {"lm_loss": items.sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
 
+    @uses_head(token_weights, "lm_loss")
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         tokens = token_weights(batch)
         weights = self._weights(tokens, batch)
@@ -76,11 +77,11 @@ class MaskedTokenLoss(Loss):
                 raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")
             return {"lm_loss": weighted(output, weights).sum(), "nll": weighted(output.detach(), tokens).sum()}
         labels, formula = required(batch, "labels"), CrossEntropy(self.label_smoothing, self.z_loss)
-        score = output.score(labels, *output.weigh(labels, -100, weights), formula, argmax=True)
+        loss, rows = output._cross_entropy(formula, labels, weights, "sum", argmax=True)
         return {
-            "lm_loss": score.loss,
-            "nll": -(score.log_prob * tokens.flatten()).sum(),
-            "accuracy": ((score.argmax == labels.flatten()) * tokens.flatten()).sum(),
+            "lm_loss": loss,
+            "nll": -(rows.log_prob * tokens).sum(),
+            "accuracy": ((rows.argmax == labels) * tokens).sum(),
         }
 
     def weight(self, term: str) -> float:

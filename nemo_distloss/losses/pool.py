@@ -15,7 +15,7 @@ from nemo_distloss._autograd import first_order, no_autocast
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import NUM_STATS
 from nemo_distloss.vocab.geometry import Shard, Vocab
-from nemo_distloss.vocab.softmax import Softmax, Summary
+from nemo_distloss.vocab.softmax import Softmax
 
 _TILE_ELEMENTS = 2**23
 
@@ -71,11 +71,11 @@ class _Scores(torch.autograd.Function):
             total[rows] = scores.sum(1) * pool.scale
             if duplicates is not None:
                 scores.masked_fill_(duplicates, -torch.inf)
-            stats[rows] = softmax.stats(scores, pool.own[rows])
+            stats[rows] = ops.row_stats(scores, pool.own[rows], *softmax.spec)
             ahead[rows] = scores.ge_(scores.gather(1, pool.own[rows, None])).sum(1).clamp(min=1) - 1
         ctx.save_for_backward(queries, positives, stats, known)
         ctx.pool = pool
-        summary = softmax.summary(stats, pool.own)
+        _, summary = softmax.finish(stats, pool.own)
         return summary.log_prob, summary.log_sum_exp, total, candidates, ahead
 
     @staticmethod
@@ -83,7 +83,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, log_prob: Tensor, log_sum_exp: Tensor, total: Tensor, *_: Any) -> Any:
         queries, positives, stats, known = ctx.saved_tensors
         pool, softmax = ctx.pool, ctx.pool.softmax(positives)
-        factors = softmax.factors(stats, Summary(log_prob, log_sum_exp))
+        factors = softmax.factors(stats, pool.own, (log_prob, log_sum_exp, None, None))
         factors[:, 3] = total * pool.scale  # the constant that every column gets
         queries_grad, positives_grad = queries.new_empty(queries.shape), positives.new_zeros(positives.shape)
         with no_autocast(queries.device):

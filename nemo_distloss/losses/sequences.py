@@ -1,5 +1,6 @@
 """Per-sequence quantities inside a ``Loss``, whether the batch is packed, split over CP, or both."""
 
+import torch
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import scale_grad
@@ -9,13 +10,23 @@ from nemo_distloss.losses.loss import Batch
 
 
 def packed_boundaries(batch: Batch) -> Tensor | None:
-    """The batch's ``cu_seqlens``, without the leading dimension and the trailing -1s that NeMo gives it."""
+    """The batch's ``cu_seqlens``, without the leading dimension and the trailing -1s that NeMo gives it.
+
+    On a GPU, counting the -1s would be a wait. NeMo's ``cu_seqlens_argmin`` has their place on the host, and our
+    step drivers cut them off beforehand. Any that are left become empty sequences.
+    """
     boundaries = batch.get("cu_seqlens")
     if boundaries is None:
         return None
     if boundaries.dim() > 1 and len(boundaries) > 1:
         raise ValueError(f"a packed micro-batch must be one row, got cu_seqlens of shape {tuple(boundaries.shape)}")
-    return boundaries[boundaries >= 0]
+    if boundaries.is_cpu:
+        return boundaries[boundaries >= 0]
+    boundaries = boundaries.flatten()
+    end = batch.get("cu_seqlens_argmin")
+    if isinstance(end, Tensor) and end.is_cpu and int(end):
+        boundaries = boundaries[: int(end)]
+    return torch.where(boundaries < 0, boundaries.max(), boundaries)
 
 
 def _offsets(values: Tensor, batch: Batch) -> Tensor | None:

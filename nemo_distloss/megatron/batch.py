@@ -1,5 +1,6 @@
 """Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and packing."""
 
+from collections import ChainMap
 from typing import Any
 
 import torch
@@ -40,9 +41,26 @@ def this_ranks_part(batch: Batch) -> dict[str, Any]:
     return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in part.items()}
 
 
+def without_boundary_padding(batch: Batch, original: Batch | None = None) -> Batch:
+    """The batch without the -1s at the end of ``cu_seqlens``, so that no loss has to wait for their number.
+
+    They are counted in ``original``, if that has them too: it is the same batch, but still on the host.
+    """
+    boundaries = batch.get("cu_seqlens")
+    if boundaries is None:
+        return batch
+    source = (original or {}).get("cu_seqlens")
+    if source is None or source.shape != boundaries.shape:
+        source = boundaries
+    real = int((source >= 0).sum())
+    if real == boundaries.numel():
+        return batch
+    return ChainMap({"cu_seqlens": boundaries[..., :real]}, batch)  # type: ignore[arg-type]  # forward may add keys
+
+
 def gpt_forward(model: Any, batch: Batch, **options: Any) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
-    if (boundaries := packed_boundaries(batch)) is not None:
+    if (boundaries := packed_boundaries(without_boundary_padding(batch))) is not None:
         boundaries = boundaries.int()
         longest = int(boundaries.diff().max())
         options["packed_seq_params"] = PackedSeqParams(

@@ -9,9 +9,11 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 
 from nemo_distloss.losses.loss import Batch, Loss
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
-from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
-from nemo_distloss.megatron.head import FusedHead, language_model
+from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, without_boundary_padding
+from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.objective import Objective
+from nemo_distloss.vocab.plan import Schedule
 
 
 def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
@@ -32,7 +34,7 @@ class ForwardStep:
     Args:
         loss: ``None`` means ``MaskedTokenLoss()``.
         vocab_size: The real vocabulary, if the model's is padded.
-        fused_head: As ``FusedHead`` takes it.
+        fused_head: As ``FusedHead`` takes it. So are ``schedule``, ``chunk_size`` and ``skip_ignored``.
         num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
             runs another number, its next step raises.
         get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
@@ -46,15 +48,25 @@ class ForwardStep:
         *,
         vocab_size: int | None = None,
         fused_head: bool | Literal["auto"] = "auto",
+        schedule: Schedule = "auto",
+        chunk_size: int | None = None,
+        skip_ignored: bool = True,
         num_microbatches: int | None = None,
         get_batch: Callable[[Any], Batch] = _next_batch,
         forward: Callable[[Any, Batch], Any] = _gpt_forward,
     ) -> None:
         self.objective = Objective(MaskedTokenLoss() if loss is None else loss)
-        self._head = FusedHead(vocab_size, fused_head)
+        self._head = FusedHead(
+            vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
+        )
         self._num_microbatches, self._get_batch, self._forward = num_microbatches, get_batch, forward
-        self._drawn: deque[Batch] = deque()
+        self._drawn: deque[tuple[Batch, Batch]] = deque()
         self._counted = self._run = 0  # micro-batches of the current step
+
+    def _draw(self, data_iterator: Any) -> tuple[Batch, Batch]:
+        """The next micro-batch, for the model and for the loss."""
+        batch = self._get_batch(data_iterator)
+        return batch, without_boundary_padding(batch)
 
     def _start_step(self, model: Any) -> None:
         counted, run, self._counted, self._run = self._counted, self._run, 0, 0
@@ -70,16 +82,19 @@ class ForwardStep:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
-        if not (core.post_process and core.training):
-            batch = self._get_batch(data_iterator)
+        if not core.post_process:
+            batch = loss_batch = self._get_batch(data_iterator)
+        elif not core.training:
+            batch, loss_batch = self._draw(data_iterator)
         else:
             if not self._drawn:
                 if hasattr(type(model), "set_is_first_microbatch"):  # which the schedule calls as a step starts
                     vars(model)["set_is_first_microbatch"] = partial(self._start_step, model)
                 self._counted = self._num_microbatches or get_num_microbatches()
-                self._drawn.extend([self._get_batch(data_iterator) for _ in range(self._counted)])
-                self.objective.count(self._drawn, core.config)
-            batch, self._run = self._drawn.popleft(), self._run + 1
+                self._drawn.extend([self._draw(data_iterator) for _ in range(self._counted)])
+                self.objective._count_ahead([drawn[1] for drawn in self._drawn], core.config, self._head._skips_rows)
+            batch, loss_batch = self._drawn.popleft()
+            self._run += 1
         with self._head.on(model):
             output = self._forward(model, batch)
-        return output, partial(self.objective.loss_func, batch, config=core.config)
+        return output, partial(self.objective.loss_func, loss_batch, config=core.config)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import rank_in, resolve, size_of
-from nemo_distloss.megatron.head import language_model
+from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.moe_checkpoint import Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, check_settings
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nemo_distloss.megatron.head import language_model, overridden
+from nemo_distloss.megatron.instances import language_model, overridden
 from nemo_distloss.megatron.moe import MegatronMoe
 
 

@@ -11,8 +11,10 @@ the loss function returns   by default                       with ``calculate_pe
 """
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -21,8 +23,10 @@ from torch import Tensor
 from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import resolve, size_of
-from nemo_distloss.losses.loss import Batch, Loss
+from nemo_distloss.losses.loss import Batch, HeadUse, Loss
+from nemo_distloss.megatron.instances import overridden
 from nemo_distloss.vocab.head import nonzero
+from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
 Report: TypeAlias = dict[str, Tensor]  # for each term, [sum, count]
 
@@ -35,6 +39,9 @@ class _Step:
     micro_batches: int
     uncounted: Tensor  # this rank's counts, less those of the micro-batches that have run
     remaining: int
+    # Only under a step driver, which keeps the micro-batches in order and leaves their scaling to the schedule:
+    head_use: HeadUse | None = None
+    head_rows: deque[int] = field(default_factory=deque)  # for each micro-batch that is still to run
 
 
 class Objective:
@@ -88,6 +95,36 @@ class Objective:
         *totals, self.tokens = all_reduce(ours, resolve("auto", "dp_cp"))
         self._step = _Step(dict(zip(terms, totals, strict=True)), len(rows), ours[:-1].clone(), len(rows))
 
+    def _count_ahead(self, batches: Iterable[Batch], config: Any, find_rows: bool) -> None:
+        """``count``, for a step driver. The fused head then learns its rows and its weight before it runs.
+
+        With ``find_rows`` the host waits for the device here, once a step, instead of at every use of the head.
+        """
+        use = getattr(self.loss.terms, "head_use", None)
+        rows = []
+
+        def noting_rows() -> Iterator[Batch]:
+            for batch in batches:
+                yield batch
+                if use is not None and find_rows:
+                    rows.append(use.weights(batch).count_nonzero())
+
+        self.count(noting_rows(), config)
+        assert self._step is not None
+        self._step.head_use = use
+        if rows:
+            self._step.head_rows.extend(torch.stack(rows).tolist())
+
+    def _forecast(self, step: _Step, use: HeadUse, config: Any) -> Forecast:
+        rows = step.head_rows.popleft() if step.head_rows else None
+        if use.term is None or not self.loss.weight(use.term):
+            return Forecast(rows)
+        per_token = getattr(config, "calculate_per_token_loss", False)
+        undone = self.tokens if per_token else size_of(resolve("auto", "dp_cp"))
+        weight = self.loss.weight(use.term) * undone / nonzero(step.totals[use.term])
+        scale_loss = getattr(config, "grad_scale_func", None)
+        return Forecast(rows, weight if scale_loss is None else scale_loss(weight).reshape(()))
+
     def _evaluate(self, batch: Batch, output: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], Report]:
         """The weighted sums that are trained on, every count, and the report."""
         sums = self.loss.terms(batch, output)
@@ -107,9 +144,11 @@ class Objective:
         In a step that was not counted, the gradient is exact only with ``config.calculate_per_token_loss``
         and one term. Otherwise one warning says so.
         """
-        sums, counts, report = self._evaluate(batch, output)
-        per_token = getattr(config, "calculate_per_token_loss", False)
         step = self._step
+        forecast = self._forecast(step, step.head_use, config) if step and step.head_use else Forecast()
+        with _forecasting(output, forecast):
+            sums, counts, report = self._evaluate(batch, output)
+        per_token = getattr(config, "calculate_per_token_loss", False)
         if step is None:
             return (*self._uncounted(batch, sums, counts, config), report)
         step.remaining -= 1
@@ -170,6 +209,17 @@ class Objective:
         means = {term: total[0] / nonzero(total[1]) for term, total in totals.items()}
         loss, *values = torch.stack([self.value(totals), *means.values()]).tolist()
         return {**self.loss.report(dict(zip(means, values, strict=True))), "loss": loss}
+
+
+@contextmanager
+def _forecasting(output: Any, forecast: Forecast) -> Iterator[None]:
+    """Tell the fused head in a model's output, for the length of the block. BERT's comes in a dict or a pair."""
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+    with ExitStack() as stack:
+        for part in parts:
+            if isinstance(part, LinearHead):
+                stack.enter_context(overridden(part, "forecast", forecast))
+        yield
 
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:

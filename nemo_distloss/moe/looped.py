@@ -12,7 +12,6 @@ from torch import Tensor
 from nemo_distloss._autograd import first_order, no_autocast
 from nemo_distloss.kernels.activation import activate, activate_backward
 from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.kernels.memory import fresh
 from nemo_distloss.moe.dispatch import Work
 
 _CPU_TILE = 1280  # rows
@@ -53,7 +52,7 @@ def _tiles(counts: list[int], tokens: Tensor) -> list[Tile]:
 
 def _scratch(like: Tensor, tiles: list[Tile], *widths: int) -> list[Tensor]:
     height = max((sum(tile.sizes) for tile in tiles), default=0)
-    parts = fresh(like, [height * sum(widths)]).split([height * width for width in widths])
+    parts = like.new_empty(height * sum(widths)).split([height * width for width in widths])
     return [part.view(height, width) for part, width in zip(parts, widths, strict=True)]
 
 
@@ -62,9 +61,10 @@ class _Looped(torch.autograd.Function):
     def forward(ctx: Any, tokens: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor, plan: Any) -> Tensor:
         rows, ctx.counts, keep = plan
         (_, width, ffn), tiles = fc2.shape, _tiles(ctx.counts, tokens)
-        out = fresh(tokens, dtype=stat_dtype(tokens.dtype)).zero_()
+        out = tokens.new_zeros(tokens.shape, dtype=stat_dtype(tokens.dtype))
         buffers = _scratch(tokens, tiles, width, ffn, 0 if keep else fc1.shape[1])
-        saved, first, second = fresh(tokens, [len(rows) * keep, fc1.shape[1]]), fc1.mT.unbind(), fc2.mT.unbind()
+        saved = tokens.new_empty(len(rows) * keep, fc1.shape[1])
+        first, second = fc1.mT.unbind(), fc2.mT.unbind()
         for tile in tiles:
             x, hidden, pre = (buffer[: sum(tile.sizes)] for buffer in buffers)
             torch.index_select(tokens, 0, rows[tile.span], out=x)
@@ -84,8 +84,9 @@ class _Looped(torch.autograd.Function):
 def _backward(grad: Tensor, counts: list[int], needed: tuple[bool, ...], *tensors: Tensor) -> list[Tensor | None]:
     tokens, weights, fc1, fc2, rows, saved = tensors
     (_, width, ffn), tiles, trained = fc2.shape, _tiles(counts, tokens), needed[2] or needed[3]
-    tokens_grad, weights_grad = fresh(tokens, dtype=stat_dtype(tokens.dtype)).zero_(), torch.empty_like(weights)
-    fc1_grad, fc2_grad = (fresh(fc if trained else fc[:, :0]) for fc in (fc1, fc2))
+    tokens_grad = tokens.new_zeros(tokens.shape, dtype=stat_dtype(tokens.dtype))
+    weights_grad = torch.empty_like(weights)
+    fc1_grad, fc2_grad = (fc.new_empty(fc.shape if trained else (len(fc), 0, fc.shape[2])) for fc in (fc1, fc2))
     for expert, count in enumerate(counts):
         if not count:
             fc1_grad[expert] = fc2_grad[expert] = 0

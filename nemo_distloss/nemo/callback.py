@@ -16,6 +16,7 @@ from nemo_distloss.megatron.optimizer import prepare_optimizer
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
 from nemo_distloss.nemo.step import count_step, with_head
 from nemo_distloss.nemo.validation import completed
+from nemo_distloss.vocab.plan import Schedule
 
 
 def from_last_stage(value: Any) -> Any:
@@ -40,10 +41,11 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
     Args:
         loss: One of our reductions, or any ``losses.Loss``. ``None`` means our counterpart of the
             model's own loss, with its settings. Validation gets a copy.
-        fused_head: ``"auto"`` fuses the output layer into the loss where that is right and saves memory,
+        fused_head: ``"auto"`` fuses the output layer into the loss wherever that is right,
             and otherwise says why not. ``True`` raises instead, and ``False`` works from the logits.
         vocab_size: The real vocabulary. ``None`` means ``config.vocab_size``, else the tokenizer's.
         val_drop_last: Replaces the loss's own setting. With ``False``, the last partial validation batch counts.
+        schedule: As ``megatron.FusedHead`` takes it. So are ``chunk_size`` and ``skip_ignored``.
     """
 
     def __init__(
@@ -53,9 +55,14 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         vocab_size: int | None = None,
         *,
         val_drop_last: bool | None = None,
+        schedule: Schedule = "auto",
+        chunk_size: int | None = None,
+        skip_ignored: bool = True,
     ) -> None:
         self.loss, self.fused_head, self.vocab_size, self.val_drop_last = loss, fused_head, vocab_size, val_drop_last
-        self._head = FusedHead(vocab_size, fused_head)
+        self._head = FusedHead(
+            vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
+        )
         self._reductions: dict[str, Reduction] = {}
         self._validation_totals: Report = {}
         #: What the loss reported for the last training step, and for the last validation, on every rank.
@@ -96,6 +103,10 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         """The ``Loss`` that is trained on, once the trainer has set this callback up."""
         return self._reductions["training"].objective.loss
 
+    def _head_for(self, model: Any) -> FusedHead:
+        self._head.vocab_size = self.vocab_size or real_vocabulary(model)
+        return self._head
+
     def on_megatron_microbatches_start(self, step: Any) -> None:
         trainer = step.trainer
         if trainer.testing or trainer.predicting:
@@ -106,10 +117,10 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             setattr(chunk, f"_{stage}_loss_reduction", reduction)
             if getattr(chunk, f"{stage}_loss_reduction") is not reduction:
                 raise TypeError(f"{type(chunk).__name__}.{stage}_loss_reduction ignores _{stage}_loss_reduction")
-        self._head.vocab_size = self.vocab_size or real_vocabulary(trainer.lightning_module)
-        step.forward_step_func = with_head(step.forward_step_func, self._head)
+        head = self._head_for(trainer.lightning_module)
+        step.forward_step_func = with_head(step.forward_step_func, head)
         if not step.forward_only:
-            count_step(step, reduction)
+            count_step(step, reduction, head)
 
     def on_train_batch_end(self, trainer: Any, pl_module: pl.LightningModule, *_: Any) -> None:
         objective, totals = self._reductions["training"].objective, self._reductions["training"].totals

@@ -11,15 +11,16 @@ from nemo_distloss._console import progress
 from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.losses.loss import Batch
-from nemo_distloss.megatron.head import FusedHead
-from nemo_distloss.nemo.callback import from_last_stage, real_vocabulary
+from nemo_distloss.nemo.callback import DistLoss, from_last_stage
 
 
 @torch.no_grad()
 def predict(trainer: Any, samples: Sequence[int], result: Callable[[Batch, Any], Tensor], title: str) -> Tensor:
     """``result(batch, output)`` for these samples of the trainer's data, as ``[samples, values]`` on every rank."""
     data, chunks, group = trainer.datamodule, list(trainer.strategy.megatron_parallel), resolve("auto", "dp")
-    head, modes = FusedHead(real_vocabulary(trainer.lightning_module)), [chunk.training for chunk in chunks]
+    loss = next((callback for callback in trainer.callbacks if isinstance(callback, DistLoss)), None) or DistLoss()
+    head = loss._head_for(trainer.lightning_module)
+    modes = [chunk.training for chunk in chunks]
 
     def forward_step(batches: Iterator[Batch], chunk: Any) -> tuple[Any, Any]:
         batch = chunk.data_step(batches)

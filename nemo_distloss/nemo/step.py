@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from nemo.utils.megatron_utils import get_iterator_k_split
 
 from nemo_distloss.losses.loss import Batch
-from nemo_distloss.megatron.batch import this_ranks_part
+from nemo_distloss.megatron.batch import this_ranks_part, without_boundary_padding
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.nemo.reductions import Reduction
 
@@ -17,15 +17,15 @@ def batch_of(item: Any) -> Batch:
     return item[0] if isinstance(item, tuple) and len(item) == 3 else item
 
 
-def _with_kept_keys(batch: Batch, item: Any, keys: tuple[str, ...]) -> Batch:
+def _for_the_loss(batch: Batch, item: Any, keys: tuple[str, ...]) -> Batch:
     """NeMo's data steps blank the keys that they do not know. Put back those that the loss names."""
     whole = batch_of(item)
     lost = [key for key in keys if batch.get(key) is None and whole.get(key) is not None]
-    if not lost:
-        return batch
-    shapes = ("tokens", "labels", "input_ids", "cu_seqlens")
-    part = this_ranks_part({key: whole[key] for key in (*lost, *shapes) if key in whole})
-    return {**batch, **{key: part[key] for key in lost}}
+    if lost:
+        shapes = ("tokens", "labels", "input_ids", "cu_seqlens")
+        part = this_ranks_part({key: whole[key] for key in (*lost, *shapes) if key in whole})
+        batch = {**batch, **{key: part[key] for key in lost}}
+    return without_boundary_padding(batch, whole)
 
 
 def _on_last_stage() -> bool:
@@ -33,7 +33,7 @@ def _on_last_stage() -> bool:
     return parallel_state.is_pipeline_last_stage(ignore_virtual=True)
 
 
-def count_step(step: Any, reduction: Reduction) -> None:
+def count_step(step: Any, reduction: Reduction, head: FusedHead) -> None:
     """Draw the step's micro-batches, count them as the loss will see them, and put them back."""
     if step.has_global_batch_sampler:  # one item is the whole step
         items = [next(step.data)]
@@ -49,9 +49,12 @@ def count_step(step: Any, reduction: Reduction) -> None:
     def batches() -> Iterator[Batch]:
         for item in micro_batches:
             batch = prepare(iter([(dict(batch_of(item)), 0, 0)]))  # a copy, which the data step may change
-            yield _with_kept_keys(batch, item, reduction.objective.loss.batch_keys)
+            yield _for_the_loss(batch, item, reduction.objective.loss.batch_keys)
 
-    reduction.objective.count(batches(), chunk.config)
+    if type(reduction).forward.__module__ == Reduction.__module__:
+        reduction.objective._count_ahead(batches(), chunk.config, head._skips_rows)
+    else:  # a subclass may change the batch, or scale the loss
+        reduction.objective.count(batches(), chunk.config)
 
 
 def with_head(forward_step: Callable[..., Any], head: FusedHead) -> Callable[..., Any]:
@@ -63,7 +66,7 @@ def with_head(forward_step: Callable[..., Any], head: FusedHead) -> Callable[...
         with head.on(chunk):
             output, reduction = forward_step(iter([item]), chunk)
         if _on_last_stage():
-            reduction.batch = _with_kept_keys(reduction.batch, whole, reduction.objective.loss.batch_keys)
+            reduction.batch = _for_the_loss(reduction.batch, whole, reduction.objective.loss.batch_keys)
         return output, reduction
 
     return run

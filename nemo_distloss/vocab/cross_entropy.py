@@ -15,6 +15,7 @@ from nemo_distloss.distributed.sequence import (
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import LogitsHead, nonzero
 from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.plan import HeadOptions, Schedule
 
 
 def cross_entropy(
@@ -75,12 +76,13 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    schedule: Schedule = "auto",
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> Tensor:
-    """``cross_entropy(F.linear(hidden, weight, bias), ...)`` without ever holding all the logits.
+    """``cross_entropy(F.linear(hidden, weight, bias), ...)`` through the fused head.
 
-    Under TP it costs one all-gather a chunk, and one reduction of the gradient of ``hidden``.
+    Under TP it costs one all-gather, or one for each chunk, and one reduction of the gradient of ``hidden``.
 
     Args:
         hidden: ``[..., H]``, the same on every rank unless ``sequence_parallel``.
@@ -88,15 +90,19 @@ def linear_cross_entropy(
         labels: ``[...]``, always whole.
         bias: ``[columns on this rank]``.
         sequence_parallel: Dimension 0 of ``hidden`` is split evenly over the vocabulary's group.
-        chunk_size: Rows of logits held at once, the same on every rank. The default fits about
-            100 MiB on a CPU and 768 MiB on a GPU.
+        schedule: How memory is spent. ``"keep"`` holds the logits once, for three matrix products.
+            ``"chunk"`` holds a chunk of them and the weight's gradient in fp32, also for three, and serves
+            only a sum or a mean. ``"recompute"`` holds a slab of columns, for four. ``"auto"`` takes the
+            smaller of the first two, or ``"recompute"`` where that would be a ``"chunk"`` that cannot serve.
+        chunk_size: No more logits exist at once than so many rows have. It is the same on every rank.
+            By default a chunk is about 100 MiB on a CPU and 768 MiB on a GPU, and ``"keep"`` has no bound.
         skip_ignored: Multiply only the rows that count. Finding them makes the host wait for a GPU once;
             ``False`` multiplies every row and never waits.
 
     The other arguments are those of :func:`cross_entropy`.
     """
-    dim = 0 if sequence_parallel else None
-    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    options = HeadOptions(schedule, chunk_size, skip_ignored)
+    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
     return head.cross_entropy(
         labels,
         ignore_index=ignore_index,

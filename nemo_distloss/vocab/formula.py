@@ -1,20 +1,26 @@
-"""Cross-entropy as a formula on a row's ``Summary``."""
+"""Losses that are sums over tokens, as formulas on each row's ``Summary``."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from nemo_distloss._checks import check_range
-from nemo_distloss.vocab.softmax import Summary
+from nemo_distloss._checks import check_float, check_range, check_shape
+from nemo_distloss.kernels.interface import Summary
+
+# Takes the summary of any run of rows, then their part of each per-token tensor, and returns their summed loss.
+# Some of those rows may not count.
+SumFormula: TypeAlias = Callable[..., Tensor]
 
 
-class Score(NamedTuple):
-    """A loss, and what the same pass found out about each row for metrics, without a gradient."""
+class TokenLogProbs(NamedTuple):
+    """Each has the labels' shape. ``log_probs`` and ``entropy`` are 0 where ``mask`` is false."""
 
-    loss: Tensor
-    log_prob: Tensor
-    argmax: Tensor | None
+    log_probs: Tensor
+    entropy: Tensor | None
+    mask: Tensor
 
 
 @dataclass(frozen=True)
@@ -34,10 +40,31 @@ class CrossEntropy:
             losses = losses + self.z_loss * rows.log_sum_exp.square()
         return losses
 
-    def gradient(self, rows: Summary, weights: Tensor) -> Summary:
-        """The gradient of ``(weights * losses).sum()``, for the fused head, which needs it during forward."""
-        return Summary(
-            log_prob=(self.label_smoothing - 1) * weights,
-            log_sum_exp=None if rows.log_sum_exp is None else 2 * self.z_loss * weights * rows.log_sum_exp,
-            mean_log_prob=None if rows.mean_log_prob is None else -self.label_smoothing * weights,
-        )
+    def weighted_sum(self, rows: Summary, weights: Tensor) -> Tensor:
+        return (self.losses(rows) * weights).sum()
+
+
+def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tensor, *per_token: Tensor) -> Tensor:
+    """A user's ``formula`` as a ``SumFormula``. It never sees a row that does not count, which may hold a NaN."""
+    index = _rows_that_count(counts)
+    seen = counts[index]
+    entropy = None if rows.entropy is None else rows.entropy[index]
+    tokens = TokenLogProbs(rows.log_prob[index], entropy, seen)
+    nothing_counts = ~seen.any()
+    losses = formula(tokens, *[values[index].masked_fill(nothing_counts, 0) for values in per_token])
+    check_float("the formula's result", losses)
+    check_shape("the formula's result, one loss for each token,", losses, tuple(index.shape), index.device)
+    is_stand_in = index.diff(prepend=index.new_full((1,), -1)) == 0
+    return losses.to(rows.log_prob.dtype).masked_fill(is_stand_in | nothing_counts, 0).sum()
+
+
+def _rows_that_count(counts: Tensor) -> Tensor:
+    """Their indices, rising. Where finding their number would be a wait, repeats stand in for the other rows."""
+    if _is_free_to_read(counts) or not len(counts):
+        return counts.nonzero()[:, 0]
+    first = counts.int().argmax()
+    return torch.where(counts, torch.arange(len(counts), device=counts.device), first).sort().values
+
+
+def _is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()

@@ -10,6 +10,8 @@ from nemo_distloss._checks import check_count, check_values
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
 from nemo_distloss.kernels.interface import MAX_VOCABULARY
 
+_WRAP = 2**63 - 1
+
 
 @dataclass(frozen=True)
 class Vocab:
@@ -86,16 +88,15 @@ class Shard:
 
     def check_labels(self, labels: Tensor) -> None:
         """``labels`` as from ``counted_labels``."""
-        ok = (labels >= -1) & (labels < self.size)
+        ok = labels < self.size
         rule = f"labels must be in [0, {self.size}) or equal ignore_index"
         check_values(ok, rule, lambda: _original(int(labels[~ok][0])))
 
 
 def counted_labels(labels: Tensor, mask: Tensor) -> Tensor:
-    """Labels for the kernels: -1 where ``mask`` is false. A wrong negative label moves down, to stay wrong."""
-    labels = labels.long()
-    return torch.where(mask, torch.where(labels < 0, labels - 1, labels), -1)
+    """Labels for the kernels: -1 where ``mask`` is false. A wrong negative label wraps around, to stay wrong."""
+    return torch.where(mask, labels.long().remainder(_WRAP), -1)
 
 
 def _original(label: int) -> int:
-    return label + 1 if label < 0 else label
+    return label - _WRAP if label > _WRAP // 2 else label

@@ -1,35 +1,31 @@
 """A model's prediction over the vocabulary, held as logits or as the factors that would make them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nemo_distloss._checks import (
-    check_choice,
-    check_float,
-    check_integer,
-    check_shape,
-)
-from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.vocab.formula import CrossEntropy, Score
+from nemo_distloss._checks import check_choice, check_float, check_integer, check_shape
+from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.vocab.formula import CrossEntropy, SumFormula, TokenLogProbs, sum_token_losses
 from nemo_distloss.vocab.geometry import Shard, Vocab, counted_labels
-from nemo_distloss.vocab.softmax import Softmax, Summary, summarize_logits
+from nemo_distloss.vocab.plan import HeadOptions, Schedule
+from nemo_distloss.vocab.softmax import Softmax, map_summary, summarize_logits
 
 
-class TokenLogProbs(NamedTuple):
-    """Each has the labels' shape. ``log_probs`` and ``entropy`` are 0 where ``mask`` is false."""
-
-    log_probs: Tensor
-    entropy: Tensor | None
-    mask: Tensor
+class TokenSum(NamedTuple):
+    loss: Tensor  # the differentiable sum
+    tokens: TokenLogProbs  # without a gradient, for metrics
 
 
 class Head(ABC):
-    """What a ``Loss`` receives from a language model, whether or not the logits were ever made.
+    """A prediction over the vocabulary, whether or not its logits are ever made.
 
-    The methods take the arguments of the functions of the same names.
+    A ``Loss`` receives one from a language model. Otherwise make one with ``from_logits`` or ``from_hidden``.
+    ``cross_entropy`` and ``token_log_probs`` take the arguments of the functions of the same names.
     """
 
     shard: Shard
@@ -37,13 +33,40 @@ class Head(ABC):
     device: torch.device
     dtype: torch.dtype  # of the results
 
+    @staticmethod
+    def from_logits(logits: Tensor, *, vocab: Vocab | None = None) -> "Head":
+        """``logits`` is ``[..., columns on this rank]``."""
+        return LogitsHead(logits, vocab)
+
+    @staticmethod
+    def from_hidden(
+        hidden: Tensor,
+        weight: Tensor,
+        *,
+        bias: Tensor | None = None,
+        sequence_parallel: bool = False,
+        vocab: Vocab | None = None,
+        schedule: Schedule = "auto",
+        chunk_size: int | None = None,
+        skip_ignored: bool = True,
+    ) -> "Head":
+        """The fused head for ``F.linear(hidden, weight, bias)``. :func:`linear_cross_entropy` has the arguments."""
+        from nemo_distloss.vocab.linear_head import LinearHead  # which imports this module
+
+        options = HeadOptions(schedule, chunk_size, skip_ignored)
+        return LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
+
     @abstractmethod
     def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        """The summary of every row, flat like ``labels``."""
+        """The differentiable summary, in the labels' shape. ``labels`` is as from ``counted_labels``."""
 
-    def _weighted_loss(self, labels: Tensor, softmax: Softmax, formula: CrossEntropy, weights: Tensor) -> Score:
+    def _sum(
+        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
+    ) -> tuple[Tensor, Summary]:
+        """The formula's sum over every row, and the summary without a gradient."""
         rows = self._summarize(labels, softmax)
-        return Score((formula.losses(rows) * weights).sum(), rows.log_prob.detach(), rows.argmax)
+        flat = [values.reshape(labels.numel(), *values.shape[labels.dim() :]) for values in per_token]
+        return formula(map_summary(torch.flatten, rows), *flat), map_summary(Tensor.detach, rows)
 
     def _mask(self, labels: Tensor, ignore_index: int) -> Tensor:
         check_integer("labels", labels)
@@ -61,9 +84,41 @@ class Head(ABC):
     ) -> TokenLogProbs:
         mask = self._mask(labels, ignore_index)
         softmax = Softmax(self.shard, temperature, softcap, entropy=entropy)
-        rows = self._summarize(counted_labels(labels, mask).flatten(), softmax)
-        entropies = None if rows.entropy is None else rows.entropy.view(self.shape)
-        return TokenLogProbs(rows.log_prob.view(self.shape), entropies, mask)
+        rows = self._summarize(counted_labels(labels, mask), softmax)
+        return TokenLogProbs(rows.log_prob, rows.entropy, mask)
+
+    def sum_over_tokens(
+        self,
+        formula: Callable[..., Tensor],
+        labels: Tensor,
+        *per_token: Tensor,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+        entropy: bool = False,
+    ) -> TokenSum:
+        """Any loss that is a sum over tokens. The fused head needs three products and one chunk of logits for it.
+
+        Args:
+            formula: ``formula(tokens, *per_token)`` gives one loss for each token, which depends on that token
+                alone. ``tokens`` is a ``TokenLogProbs``. The formula may be called several times, on flat slices
+                of the tokens that count. Whatever it reads gets its gradient.
+            labels: Ids in the whole vocabulary, the same on every rank of the group.
+            per_token: Tensors whose shape begins with that of ``labels``.
+
+        The other arguments are those of :func:`token_log_probs`.
+
+        Returns:
+            ``.loss``, the sum, and ``.tokens``, the ``TokenLogProbs`` of all the labels without a gradient.
+        """
+        mask = self._mask(labels, ignore_index)
+        for position, values in enumerate(per_token):
+            trailing = getattr(values, "shape", ())[len(self.shape) :]
+            check_shape(f"per_token[{position}]", values, (*self.shape, *trailing), self.device)
+        softmax = Softmax(self.shard, temperature, softcap, entropy=entropy)
+        summed = partial(sum_token_losses, formula)
+        loss, rows = self._sum(summed, counted_labels(labels, mask), softmax, [mask, *per_token])
+        return TokenSum(loss, TokenLogProbs(rows.log_prob, rows.entropy, mask))
 
     def cross_entropy(
         self,
@@ -76,45 +131,47 @@ class Head(ABC):
         z_loss: float = 0.0,
         softcap: float | None = None,
     ) -> Tensor:
-        mask, weights = self.weigh(labels, ignore_index, token_weights)
         formula = CrossEntropy(label_smoothing, z_loss)
-        return self.score(labels, mask, weights, formula, reduction=reduction, softcap=softcap).loss
+        return self._cross_entropy(formula, labels, token_weights, reduction, ignore_index, softcap=softcap)[0]
 
-    def weigh(self, labels: Tensor, ignore_index: int, token_weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Which tokens count, and their weights, which are 0 elsewhere. Internal."""
-        mask = self._mask(labels, ignore_index)
-        if token_weights is None:
-            return mask, mask.to(self.dtype)
-        check_shape("token_weights", token_weights, self.shape, self.device)
-        mask = mask & (token_weights != 0)
-        return mask, torch.where(mask, token_weights.to(self.dtype), 0)
-
-    def score(
+    def _cross_entropy(
         self,
-        labels: Tensor,
-        mask: Tensor,
-        weights: Tensor,
         formula: CrossEntropy,
+        labels: Tensor,
+        token_weights: Tensor | None,
+        reduction: str,
+        ignore_index: int = -100,
         *,
-        reduction: str = "sum",
         softcap: float | None = None,
         argmax: bool = False,
-    ) -> Score:
-        """The cross-entropy and, from the same pass, flat per-row figures for metrics. Internal."""
+    ) -> tuple[Tensor, Summary]:
+        """The loss and, from the same pass, the summary for metrics."""
         check_choice("reduction", reduction, ("none", "sum", "mean"))
-        wanted = {"log_sum_exp": formula.z_loss > 0, "mean_log_prob": formula.label_smoothing > 0}
-        softmax = Softmax(self.shard, softcap=softcap, argmax=argmax, **wanted)
-        flat = counted_labels(labels, mask).flatten()
+        mask = weights = self._mask(labels, ignore_index)
+        if token_weights is not None:
+            check_shape("token_weights", token_weights, self.shape, self.device)
+            mask = mask & (token_weights != 0)
+            weights = torch.where(mask, token_weights.to(self.dtype), 0)
+        labels = counted_labels(labels, mask)
+        softmax = Softmax(
+            self.shard,
+            softcap=softcap,
+            log_sum_exp=formula.z_loss > 0,
+            mean_log_prob=formula.label_smoothing > 0,
+            argmax=argmax,
+        )
         if reduction == "none":
-            rows = self._summarize(flat, softmax)
-            return Score(formula.losses(rows).view(self.shape) * weights, rows.log_prob.detach(), rows.argmax)
-        weights = weights / nonzero(weights.sum()) if reduction == "mean" else weights
-        return self._weighted_loss(flat, softmax, formula, weights.flatten())
+            rows = self._summarize(labels, softmax)
+            return formula.losses(rows) * weights, map_summary(Tensor.detach, rows)
+        if reduction == "mean":
+            total = weights.sum(dtype=self.dtype)
+            weights = weights / (total.clamp(min=1) if token_weights is None else nonzero(total))
+        return self._sum(formula.weighted_sum, labels, softmax, [weights])
 
 
 def nonzero(count: Tensor) -> Tensor:
     """A divisor for a mean that is 0 where nothing counts."""
-    return torch.where(count == 0, 1, count)
+    return count.masked_fill(count == 0, 1)
 
 
 class LogitsHead(Head):
@@ -124,12 +181,16 @@ class LogitsHead(Head):
             raise ValueError("logits must have shape (..., vocabulary), got a scalar")
         if overwrite:
             _check_overwritable(logits)
-        self.logits, self.overwrite = logits, overwrite
-        self.shard, self.shape = Shard.of(vocab, logits.shape[-1]), tuple(logits.shape[:-1])
-        self.device, self.dtype = logits.device, stat_dtype(logits.dtype)
+        self.logits = logits
+        self.overwrite = overwrite
+        self.shard = Shard.of(vocab, logits.shape[-1])
+        self.shape = tuple(logits.shape[:-1])
+        self.device = logits.device
+        self.dtype = stat_dtype(logits.dtype)
 
     def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        return summarize_logits(self.logits, labels, softmax, self.overwrite)
+        rows = summarize_logits(self.logits, labels.flatten(), softmax, self.overwrite)
+        return map_summary(lambda field: field.view(self.shape), rows)
 
 
 def _check_overwritable(logits: Tensor) -> None:

@@ -1,86 +1,144 @@
 """The fused head: a ``Head`` held as hidden states and the output layer's weight."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from nemo_distloss._autograd import autocast_dtype
-from nemo_distloss._checks import check_count, check_float, check_shape
+from nemo_distloss._autograd import autocast_dtype, not_compiled
+from nemo_distloss._checks import check_float, check_shape
 from nemo_distloss.distributed.collectives import gather, share
 from nemo_distloss.distributed.groups import size_of
-from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.vocab.chunks import Plan, default_chunk_size
-from nemo_distloss.vocab.formula import CrossEntropy, Score
-from nemo_distloss.vocab.fused import Inputs, WeightGradHook, summarize_hidden, weighted_loss
+from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.vocab.chunked import sum_in_chunks
+from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head import Head
-from nemo_distloss.vocab.softmax import Softmax, Summary
+from nemo_distloss.vocab.plan import HeadOptions, Plan, Workload, make_plan
+from nemo_distloss.vocab.rows import Rows
+from nemo_distloss.vocab.schedules import GradientSink, HeadCall, Inputs, summarize_hidden
+from nemo_distloss.vocab.softmax import Softmax, map_summary
+
+
+class Forecast(NamedTuple):
+    """What a step driver knows about the head's next use before it runs."""
+
+    rows: int | None = None  # at most so many count
+    weight: Tensor | None = None  # the gradient that the sum over tokens will get in backward
 
 
 class LinearHead(Head):
-    """``hidden @ weight.T + bias``, never made whole.
+    """``hidden @ weight.T + bias``, made a tile at a time.
 
-    Under TP, ``hidden`` is gathered along ``sequence_dim`` if that is given, and its gradient is reduced
-    once in backward.
+    Rows are taken with ``sequence_dim`` outermost, so Megatron's ``[sequence, batch, H]`` needs no copy, although
+    it arrives transposed. ``sequence_parallel`` gathers that dimension. Under TP, the gradient of ``hidden`` is
+    reduced once in backward.
     """
 
     def __init__(
         self,
         hidden: Tensor,
         weight: Tensor,
-        bias: Tensor | None = None,
-        vocab: Vocab | None = None,
+        bias: Tensor | None,
+        vocab: Vocab | None,
+        options: HeadOptions,
         *,
-        sequence_dim: int | None = None,
-        chunk_size: int | None = None,
-        skip_ignored: bool = True,
-        weight_grad_hook: WeightGradHook | None = None,
+        sequence_dim: int = 0,
+        sequence_parallel: bool = False,
+        new_sink: Callable[[], GradientSink] | None = None,
+        report: Callable[[Plan], None] | None = None,
     ) -> None:
         self.product_dtype = _product_dtype(hidden, weight, bias)
-        if sequence_dim is not None and hidden.dim() < sequence_dim + 2:
+        if sequence_parallel and hidden.dim() < sequence_dim + 2:
             raise ValueError(f"sequence_parallel splits dimension {sequence_dim}, but hidden is {hidden.shape}")
+        self.hidden = hidden
+        self.weight = weight
+        self.bias = bias
+        self.options = options
+        self.sequence_dim = sequence_dim
+        self.sequence_parallel = sequence_parallel
+        self.new_sink = new_sink
+        self.report = report
+        self.forecast = Forecast()
         self.shard = Shard.of(vocab, len(weight))
-        self.device, self.dtype = hidden.device, stat_dtype(self.product_dtype)
-        if chunk_size is None:
-            chunk_size = default_chunk_size(self.shard, self.product_dtype, self.device)
-        check_count("chunk_size", chunk_size)
-        self.hidden, self.weight, self.bias, self.sequence_dim = hidden, weight, bias, sequence_dim
-        self.chunk_size, self.skip_ignored, self.hook = chunk_size, skip_ignored, weight_grad_hook
-        ranks = size_of(self.shard.group)
-        self.shape = tuple(n * ranks if dim == sequence_dim else n for dim, n in enumerate(hidden.shape[:-1]))
+        self.device = hidden.device
+        self.dtype = stat_dtype(self.product_dtype)
+        shape = list(hidden.shape[:-1])
+        if sequence_parallel:
+            shape[sequence_dim] *= size_of(self.shard.group)
+        self.shape = tuple(shape)
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        """From the labels' shape, and any further dimensions, to one row for each token."""
+        if not self.shape:
+            return values[None]
+        return values.transpose(0, self.sequence_dim).flatten(0, len(self.shape) - 1)
+
+    def _unflatten(self, values: Tensor) -> Tensor:
+        if self.sequence_dim == 0:
+            return values.view(self.shape)
+        batch, sequence, *others = self.shape
+        return values.view(sequence, batch, *others).transpose(0, 1).contiguous()
 
     def _inputs(self) -> Inputs:
         group = self.shard.group
-        dim = self.sequence_dim
-        hidden = share(self.hidden, group) if dim is None else gather(self.hidden, group, dim)
-        return hidden.reshape(-1, hidden.shape[-1]), self.weight, self.bias
+        hidden = self._flatten(self.hidden)
+        hidden = gather(hidden, group) if self.sequence_parallel else share(hidden, group)
+        return Inputs(hidden, self.weight, self.bias)
 
-    def _plan(self, labels: Tensor, softmax: Softmax) -> Plan:
-        rows = (labels != -1).nonzero()[:, 0] if self.skip_ignored else None  # the one wait for the device
-        return Plan(softmax, labels if rows is None else labels[rows], rows, self.product_dtype, self.chunk_size)
+    def _foreseen_weight(self, sink: GradientSink | None) -> Tensor | None:
+        """A 16-bit sink would round after every chunk, so it gets the finished sum in backward."""
+        if sink is None or self.forecast.weight is None or sink.buffer.dtype != self.dtype:
+            return None
+        return self.forecast.weight.to(self.dtype)
 
+    def _prepare(self, labels: Tensor, softmax: Softmax, is_sum: bool) -> HeadCall:
+        labels = self._flatten(labels)
+        rows = Rows.that_count(labels, self.forecast.rows) if self.options.skip_ignored else Rows.every(labels)
+        trained = [x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias)]
+        trains_weight = torch.is_grad_enabled() and self.weight.requires_grad
+        sink = self.new_sink() if self.new_sink and trains_weight else None
+        if sink is None:
+            copies_weight_grad = trains_weight and self.weight.dtype != self.dtype
+        else:
+            copies_weight_grad = not is_sum or self._foreseen_weight(sink) is None
+        work = Workload(
+            tokens=rows.total,
+            rows=len(rows),
+            columns=max(1, -(-self.shard.size // size_of(self.shard.group))),
+            hidden_size=self.weight.shape[1],
+            dtype=self.product_dtype,
+            device=self.device,
+            is_trained=torch.is_grad_enabled() and any(trained),
+            is_sum=is_sum,
+            copies_weight_grad=copies_weight_grad,
+        )
+        plan = make_plan(work, self.options)
+        if self.report and work.is_trained and work.rows:
+            self.report(plan)
+        return HeadCall(softmax, rows, plan, self.product_dtype, sink)
+
+    def _spread(self, call: HeadCall, summary: Summary) -> Summary:
+        return map_summary(lambda field: self._unflatten(call.rows.spread(field)), summary)
+
+    @not_compiled
     def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        plan = self._plan(labels, softmax)
-        log_prob, *others, argmax = summarize_hidden(self._inputs(), plan, self.hook)
-        spread = [None if field is None else _spread(field, plan, labels) for field in others]
-        best = None if argmax is None else _spread(argmax, plan, labels, -1)
-        return Summary(_spread(log_prob, plan, labels), spread[0], spread[1], spread[2], best)
+        call = self._prepare(labels, softmax, is_sum=False)
+        return self._spread(call, summarize_hidden(call, self._inputs()))
 
-    def _weighted_loss(self, labels: Tensor, softmax: Softmax, formula: CrossEntropy, weights: Tensor) -> Score:
-        trained = any(x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias))
-        # An fp16 gradient underflows without the loss scale, which arrives only in backward.
-        early = trained and torch.is_grad_enabled() and torch.float16 not in (self.product_dtype, self.hidden.dtype)
-        if not early or weights.requires_grad:
-            return super()._weighted_loss(labels, softmax, formula, weights)
-        plan = self._plan(labels, softmax)
-        weights = weights if plan.rows is None else weights[plan.rows]
-        loss, log_prob, argmax = weighted_loss(self._inputs(), plan, self.hook, formula, weights)
-        best = None if argmax is None else _spread(argmax, plan, labels, -1)
-        return Score(loss, _spread(log_prob, plan, labels), best)
-
-
-def _spread(values: Tensor, plan: Plan, labels: Tensor, fill: int = 0) -> Tensor:
-    """Put the results of the rows that count back among all the rows."""
-    return values if plan.rows is None else values.new_full(labels.shape, fill).index_copy(0, plan.rows, values)
+    @not_compiled
+    def _sum(
+        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
+    ) -> tuple[Tensor, Summary]:
+        call = self._prepare(labels, softmax, is_sum=True)
+        per_row = [call.rows.select(self._flatten(values)) for values in per_token]
+        if call.plan.schedule == "chunk":
+            loss, summary = sum_in_chunks(call, self._inputs(), formula, per_row, self._foreseen_weight(call.sink))
+        else:
+            summary = summarize_hidden(call, self._inputs())
+            loss = formula(summary, *per_row)
+        return loss, self._spread(call, map_summary(Tensor.detach, summary))
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:

@@ -8,9 +8,11 @@ from torch import Tensor
 from nemo_distloss.distributed.collectives import scale_grad
 from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.distributed.sequence import cp_grad_factor, local_offsets, sum_sequences
+from nemo_distloss.vocab.formula import TokenLogProbs
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import Head, LogitsHead, TokenLogProbs
+from nemo_distloss.vocab.head import Head, LogitsHead
 from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.plan import HeadOptions, Schedule
 from nemo_distloss.vocab.softmax import log_softmax
 
 
@@ -53,12 +55,13 @@ def linear_token_log_probs(
     temperature: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
+    schedule: Schedule = "auto",
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> TokenLogProbs:
     """:func:`token_log_probs` through the fused head, which :func:`linear_cross_entropy` describes."""
-    dim = 0 if sequence_parallel else None
-    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    options = HeadOptions(schedule, chunk_size, skip_ignored)
+    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
     return head.token_log_probs(
         labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
     )
@@ -143,6 +146,7 @@ def linear_compute_log_probs(
     cp_grad: str = "sum",
     bias: Tensor | None = None,
     sequence_parallel: bool = False,
+    schedule: Schedule = "auto",
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> SequenceLogProbs:
@@ -150,7 +154,14 @@ def linear_compute_log_probs(
 
     ``hidden`` is ``[batch, positions, H]``, so here ``sequence_parallel`` splits dimension 1.
     """
-    dim = 1 if sequence_parallel else None
-    head = LinearHead(hidden, weight, bias, vocab, sequence_dim=dim, chunk_size=chunk_size, skip_ignored=skip_ignored)
+    head = LinearHead(
+        hidden,
+        weight,
+        bias,
+        vocab,
+        HeadOptions(schedule, chunk_size, skip_ignored),
+        sequence_dim=1 if sequence_parallel else 0,
+        sequence_parallel=sequence_parallel,
+    )
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     return _sequence_log_probs(head, labels, per_token, cu_seqlens, cp_group, cp_grad, **options)

@@ -4,8 +4,9 @@ Forward, each rank reduces its slice of a row in one pass, and one all-gather fi
 every rank. Backward needs no collective: it recomputes the softmax from the row's maximum and sum.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,28 +15,8 @@ from nemo_distloss._autograd import first_order
 from nemo_distloss._checks import check_positive
 from nemo_distloss.distributed.collectives import all_gather, all_reduce
 from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.interface import (
-    ARGMAX,
-    MAX,
-    NUM_STATS,
-    SUM,
-    SUM_ED,
-    SUM_EXP,
-    TARGET,
-    RowSpec,
-    merge_stats,
-)
+from nemo_distloss.kernels.interface import MAX, NUM_STATS, SUM_EXP, RowSpec, Summary
 from nemo_distloss.vocab.geometry import Shard
-
-
-class Summary(NamedTuple):
-    """What losses are formulas of. All are 0 at a row that does not count, and ``None`` unless asked for."""
-
-    log_prob: Tensor  # of the label
-    log_sum_exp: Tensor | None = None
-    mean_log_prob: Tensor | None = None  # over the real vocabulary
-    entropy: Tensor | None = None
-    argmax: Tensor | None = None  # -1 at a row that does not count
 
 
 @dataclass(frozen=True)
@@ -64,68 +45,63 @@ class Softmax:
         wanted = self.mean_log_prob, self.entropy, self.argmax
         return RowSpec(self.shard.start, self.shard.valid, *transform, *wanted)
 
-    def stats(self, logits: Tensor, labels: Tensor, room: int = 0) -> Tensor:
-        """The statistics of whole rows. One all-gather of at least ``room`` rows, and one more for the widths."""
-        shard = self.shard
-        size_is_known = shard.size_given or shard.group is None
-        if size_is_known:
-            shard.check_labels(labels)
-        stats = ops.row_stats(logits, labels, *self.spec)
-        if shard.group is None:
-            return stats
-        message = torch.cat([stats, stats.new_full((1 + max(0, room - len(stats)), NUM_STATS), shard.width)])
-        parts = all_gather(message[None], shard.group)
-        shard.check_widths(parts[:, -1, 0])
-        if not size_is_known:
-            shard.check_labels(labels)
-        return merge_stats(parts[:, : len(stats)], self.spec.scale)
+    def finish(self, stats: Tensor, labels: Tensor, padded_rows: int = 0) -> tuple[Tensor, Summary]:
+        """The statistics and the summary of whole rows, from this rank's statistics.
 
-    def summary(self, stats: Tensor, labels: Tensor) -> Summary:
-        counts, scale = labels >= 0, self.spec.scale
-        maximum = stats[:, MAX]  # the statistics of a row that does not count are all 0
-        sum_exp = torch.where(counts, stats[:, SUM_EXP], 1)
-        log_sum = sum_exp.log()
-        # Subtracting the maximum first keeps the digits that large logits would otherwise round away.
-        return Summary(
-            (stats[:, TARGET] - maximum) * scale - log_sum,
-            maximum * scale + log_sum if self.log_sum_exp else None,
-            (stats[:, SUM] / self.shard.size - maximum) * scale - log_sum if self.mean_log_prob else None,
-            log_sum - stats[:, SUM_ED] / sum_exp if self.entropy else None,
-            torch.where(counts, stats[:, ARGMAX].long(), -1) if self.argmax else None,
+        One all-gather, of at least ``padded_rows`` rows and one more that holds the shard's width.
+        """
+        shard = self.shard
+        parts = stats[None]
+        if shard.group is not None:
+            rows = len(stats)
+            widths = stats.new_full((1 + max(0, padded_rows - rows), NUM_STATS), shard.width)
+            parts = all_gather(torch.cat([stats, widths])[None], shard.group)
+            shard.check_widths(parts[:, -1, 0])
+            parts = parts[:, :rows]
+        shard.check_labels(labels)
+        stats, *fields = ops.finish_rows(parts, labels, self.spec.scale, shard.size)
+        return stats, Summary(
+            fields[0],
+            fields[1] if self.log_sum_exp else None,
+            fields[2] if self.mean_log_prob else None,
+            fields[3] if self.entropy else None,
+            fields[4] if self.argmax else None,
         )
 
-    def factors(self, stats: Tensor, grads: Summary) -> Tensor:
-        """The five numbers a row from which a kernel writes the gradient, given those of the summary."""
-        sum_exp, scale = stats[:, SUM_EXP], self.spec.scale
-        a, b = -grads.log_prob, torch.zeros_like(sum_exp)
-        c = b
-        if grads.log_sum_exp is not None:
-            a = a + grads.log_sum_exp
-        if grads.mean_log_prob is not None:
-            a, c = a - grads.mean_log_prob, grads.mean_log_prob * (scale / self.shard.size)
-        if grads.entropy is not None:  # dH/dz = -p * (log p + H), and log p + H = d - E[d]
-            a, b = a + grads.entropy * stats[:, SUM_ED] / sum_exp, grads.entropy * -scale / sum_exp
-        return torch.stack([stats[:, MAX], a * scale / sum_exp, b, c, grads.log_prob * scale], dim=1)
+    def of_logits(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Summary]:
+        return self.finish(ops.row_stats(logits, labels, *self.spec), labels)
+
+    def factors(self, stats: Tensor, labels: Tensor, grads: Sequence[Tensor | None]) -> Tensor:
+        """The five numbers a row from which a kernel writes the gradient, given those of the summary's fields."""
+        return ops.grad_factors(stats, labels, self.spec.scale, self.shard.size, *grads[:4])
+
+
+def map_summary(function: Callable[[Tensor], Tensor], summary: Summary) -> Summary:
+    """Apply ``function`` to each field that is there."""
+    log_prob, *others = summary
+    return Summary(function(log_prob), *[None if field is None else function(field) for field in others])
 
 
 class _FromLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool) -> Any:
-        stats = softmax.stats(logits, labels)
+        stats, summary = softmax.of_logits(logits, labels)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, labels, stats)
-        ctx.softmax, ctx.overwrite = softmax, overwrite
-        return tuple(softmax.summary(stats, labels))
+        ctx.softmax = softmax
+        ctx.overwrite = overwrite
+        return tuple(summary)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Any) -> Any:
         logits, labels, stats = ctx.saved_tensors
-        arguments = labels, ctx.softmax.factors(stats, Summary(*grads)), *ctx.softmax.spec
+        factors = ctx.softmax.factors(stats, labels, grads)
         if ctx.overwrite:
             grad = logits.detach()
-            ops.row_grad_(grad, *arguments)
+            ops.row_grad_(grad, labels, factors, *ctx.softmax.spec)
         else:
-            grad = ops.row_grad(logits, *arguments)
+            grad = ops.row_grad(logits, labels, factors, *ctx.softmax.spec)
         return grad, None, None, None
 
 
@@ -145,7 +121,7 @@ class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, shard: Shard) -> Tensor:
         any_label = logits.new_zeros(logits.shape[:-1].numel(), dtype=torch.int64)
-        stats = Softmax(shard).stats(logits, any_label)
+        stats, _ = Softmax(shard).of_logits(logits, any_label)
         ctx.save_for_backward(logits, stats)
         ctx.shard = shard
         return _LogSoftmax._log_probs(logits, stats, shard)

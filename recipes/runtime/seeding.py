@@ -9,7 +9,7 @@ from nemo.lightning import io
 
 from nemo_distloss.distributed.groups import rank_in, resolve
 from nemo_distloss.hub.load import Weights
-from nemo_distloss.megatron.head import language_model
+from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.weights import fill, initialise
 from nemo_distloss.nemo.callback import real_vocabulary
 

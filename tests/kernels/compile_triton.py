@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_distloss.kernels import triton_kernel
+from nemo_distloss.kernels import triton_kernel, triton_summary
 from nemo_distloss.kernels.interface import RowSpec, stat_dtype
 
 
@@ -27,10 +27,15 @@ def launch(shape, dtype, spec):
     labels, factors = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, 5, dtype=stat_dtype(dtype))
     triton_kernel.row_stats(logits, labels, spec)
     triton_kernel.row_grad(logits, labels, factors, logits, spec)
+    stats, grad = torch.zeros(2, rows, 6, dtype=factors.dtype), factors[:, 0]
+    triton_kernel.finish_rows(stats, labels, spec.scale, spec.valid)
+    triton_kernel.grad_factors(stats[0], labels, [grad, *[grad if spec.with_sum else None] * 3], spec.scale, spec.valid)
 
 
 def main():
-    found, originals = {}, (triton_kernel.stats_kernel, triton_kernel.grad_kernel)
+    places = [(triton_kernel, "stats_kernel"), (triton_kernel, "grad_kernel")]
+    places += [(triton_summary, "finish_kernel"), (triton_summary, "factors_kernel")]
+    found, originals = {}, [getattr(*place) for place in places]
     for number, capability in enumerate((80, 90, 100)):
         driver = SimpleNamespace(
             get_current_target=lambda c=capability: GPUTarget("cuda", c, 32),
@@ -38,16 +43,15 @@ def main():
             get_current_stream=lambda _: 0,
         )
         triton.runtime.driver.set_active(driver)
-        kernels = triton_kernel.stats_kernel, triton_kernel.grad_kernel = [CompileOnly(kernel) for kernel in originals]
+        kernels = [CompileOnly(kernel) for kernel in originals]
+        for place, kernel in zip(places, kernels, strict=True):
+            setattr(*place, kernel)
         for rows in [(1, 1), (1, 16), (3, 7), (2, 1024)]:
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
-        found[f"sm_{capability}"] = [
-            {
-                "variants": len({compiled.hash for compiled in kernel.compiled}),
-                "wide_loads": "ld.global.v4" in kernel.compiled[0].asm["ptx"],
-            }
-            for kernel in kernels
-        ]
+        found[f"sm_{capability}"] = {
+            "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
+            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:2]],
+        }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))
         assert all(compiled.asm["cubin"] for kernel in kernels for compiled in kernel.compiled)

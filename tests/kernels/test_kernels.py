@@ -147,13 +147,32 @@ def test_overwritten_logits_cannot_be_used_again():
         (earlier + dl.cross_entropy(logits, labels, overwrite_logits=True)).backward()
 
 
-def test_the_fused_head_runs_between_products():
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+def test_the_fused_head_runs_between_products(schedule):
     hidden, weight, labels = leaf(torch.randn(7, 8)), leaf(torch.randn(133, 8)), torch.randint(130, (7,))
     whole = leaf(hidden, torch.float64), leaf(weight, torch.float64)
-    dl.linear_cross_entropy(hidden, weight, labels, vocab=dl.Vocab(130), chunk_size=3, z_loss=0.1).backward()
+    head = {"schedule": schedule, "chunk_size": None if schedule == "keep" else 4}
+    dl.linear_cross_entropy(hidden, weight, labels, vocab=dl.Vocab(130), z_loss=0.1, **head).backward()
     dense.cross_entropy(whole[0] @ whole[1][:130].T, labels, z_loss=0.1).backward()
     assert_near(hidden.grad, whole[0].grad)
     assert_near(weight.grad, whole[1].grad)
+
+
+def test_shards_are_finished_into_whole_rows():
+    logits, labels = torch.randn(150, 90) * 3, torch.randint(80, (150,))
+    logits[0, :30], logits[1, [35, 70]], labels[0], labels[2] = -math.inf, 20, 40, -1
+    specs = [
+        RowSpec(start, valid, 0.5, 0.0, True, True, True) for start, valid in [(0, 30), (30, 30), (60, 20), (90, 0)]
+    ]
+    parts = [ops.row_stats(logits[:, spec.start : spec.start + 30], labels, *spec) for spec in specs]
+    padded = torch.nn.functional.pad(torch.stack(parts), (0, 0, 0, 3))  # as the all-gather leaves them
+    _, *fields, argmax = ops.finish_rows(padded[:, :150], labels, 0.5, 80)
+    z, counts = logits[:, :80].double() / 2, labels >= 0
+    log_prob, entropy = dense.log_probs_and_entropy(z, labels, ignore_index=-1)
+    expected = log_prob, z.logsumexp(1) * counts, z.log_softmax(1).mean(1) * counts, entropy
+    for actual, wanted in zip(fields, expected, strict=True):
+        assert_near(actual.clamp(min=-1e3), wanted.clamp(min=-1e3))
+    assert torch.equal(argmax, torch.where(counts, z.argmax(1), -1))
 
 
 def test_opcheck():
@@ -161,3 +180,6 @@ def test_opcheck():
     torch.library.opcheck(ops.row_stats, (logits, labels, *spec))
     for op in (ops.row_grad, ops.row_grad_):
         torch.library.opcheck(op, (logits.transpose(0, 1), labels, torch.randn(6, 5), *spec))
+    stats = ops.row_stats(logits, labels, *spec)
+    torch.library.opcheck(ops.finish_rows, (stats[None], labels, 0.5, 10))
+    torch.library.opcheck(ops.grad_factors, (stats, labels, 0.5, 10, torch.ones(()).expand(6), None, None, stats[:, 0]))

@@ -4,8 +4,10 @@ import nemo_distloss.megatron  # noqa: F401  # isort: skip
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -13,6 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo_distloss import cpu
 from nemo_distloss.cpu.layers import Attention, Norm
 from nemo_distloss.megatron import moe_spec
+from nemo_distloss.megatron.weights import initialise
 
 VOCABULARY, LENGTH = 37, 16
 
@@ -38,7 +41,7 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     return TransformerConfig(**settings)
 
 
-def gpt(config, ours=True):
+def gpt(config, ours=True, tied=False):
     layer = get_gpt_layer_local_spec(config.num_moe_experts)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     layer.submodules.self_attention.submodules.core_attention = Attention
@@ -49,7 +52,31 @@ def gpt(config, ours=True):
     mtp = get_gpt_mtp_block_spec(config, block, use_transformer_engine=False) if config.mtp_num_layers else None
     for spec in mtp.layer_specs if mtp else ():
         spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = Norm
-    return GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", mtp_block_spec=mtp)
+    options = {"position_embedding_type": "rope", "mtp_block_spec": mtp, "share_embeddings_and_output_weights": tied}
+    return GPTModel(config, block, 48, LENGTH, *ends, **options)
+
+
+def gpt_in_ddp(tied=False, ddp=None, **settings):
+    config = start(finalize_model_grads_func=finalize_model_grads, **settings)
+    core = gpt(config, tied=tied).to(config.params_dtype)
+    initialise(core, 1, VOCABULARY)
+    ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": True, **(ddp or {})})
+    model = DistributedDataParallel(config, ddp, core)
+    config.no_sync_func = model.no_sync
+    return core, model
+
+
+def run_schedule(step, model, batches, count, size, **options):
+    model.zero_grad_buffer()
+    return get_forward_backward_func()(
+        forward_step_func=step,
+        data_iterator=batches,
+        model=model,
+        num_microbatches=count,
+        seq_length=LENGTH,
+        micro_batch_size=size,
+        **options,
+    )
 
 
 def text(rows):

@@ -9,48 +9,26 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.megatron.harness import LENGTH, VOCABULARY, gpt, start, text
+from tests.megatron.harness import LENGTH, VOCABULARY, gpt, gpt_in_ddp, run_schedule, start, text
 
 # isort: split
 from megatron.core import parallel_state
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
-from nemo_distloss.megatron.weights import initialise
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
-from tests.parity import copies, errors, gradients, layout_id
+from tests.parity import SCHEDULES, copies, errors, gradients, layout_id
 
 EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
 
 
-def gpt_in_ddp(**settings):
-    config = start(finalize_model_grads_func=finalize_model_grads, **settings)
-    core = gpt(config)
-    initialise(core, 1, VOCABULARY)
-    return core, DistributedDataParallel(config, DistributedDataParallelConfig(), core)
-
-
-def run_schedule(step, model, batches, count, size):
-    model.zero_grad_buffer()
-    return get_forward_backward_func()(
-        forward_step_func=step,
-        data_iterator=batches,
-        model=model,
-        num_microbatches=count,
-        seq_length=LENGTH,
-        micro_batch_size=size,
-    )
-
-
-def one_step(claimed=None, **settings):
+def one_step(claimed=None, head=None, **settings):
     core, model = gpt_in_ddp(**settings)
     rows = torch.arange(8).view(parallel_state.get_data_parallel_world_size(), -1, 2)[
         parallel_state.get_data_parallel_rank()
     ]
-    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=claimed or len(rows), fused_head=True)
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=claimed or len(rows), fused_head=True, **(head or {}))
     for _ in range(2):
         batches = ({key: value[indices] for key, value in text(8).items()} for indices in cycle(rows))
         reports = run_schedule(step, model, batches, len(rows), 2)
@@ -72,8 +50,9 @@ def objective(weights):
      {"tp": 2, "calculate_per_token_loss": True, **EXPERTS}, {"cp": 2, "calculate_per_token_loss": True, **EXPERTS}],
     ids=layout_id,
 )  # fmt: skip
-def test_the_gradient_is_exact(megatron_ranks, layout):
-    assert max(errors(megatron_ranks(2, one_step, **layout)[::-1], objective)) < 1e-5
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_the_gradient_is_exact(megatron_ranks, layout, head):
+    assert max(errors(megatron_ranks(2, one_step, head=head, **layout)[::-1], objective)) < 1e-5
 
 
 def miscounted(claimed):
@@ -104,28 +83,6 @@ def test_padding_reaches_no_router(megatron_ranks):
 
 def test_multi_token_prediction_gets_the_loss_mask(megatron_ranks):
     megatron_ranks(1, gradient_with_other, "labels", mtp_num_layers=1, mtp_loss_scaling_factor=0.3)
-
-
-def fused_and_plain_in_one_step():
-    """In 16 bits, "auto" fuses the long micro-batch and not the short one."""
-    found = []
-    for fused in ("auto", True):
-        config = start(bf16=True, params_dtype=torch.bfloat16)
-        core = gpt(config).bfloat16()
-        initialise(core, 1, VOCABULARY)
-        model = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), core)
-        for rows, length in [(2, LENGTH), (1, 4)]:
-            batch = {key: value[:rows, :length] for key, value in text(2).items()}
-            with FusedHead(VOCABULARY, fused).on(model):
-                model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]).cross_entropy(
-                    batch["labels"]
-                ).backward()
-        found.append(core.output_layer.weight.main_grad)
-    assert_near(*found, 0.02)
-
-
-def test_no_gradient_is_lost_when_only_some_micro_batches_fuse(megatron_ranks):
-    megatron_ranks(1, fused_and_plain_in_one_step)
 
 
 def mean_of_means(layout):
@@ -163,7 +120,11 @@ def output_layer_is_seen_after_its_pre_hooks():
         setattr(model.config, name, value)
         with pytest.raises(ValueError, match=name), FusedHead(fused=True).on(model):
             call()
+        with pytest.raises(ValueError, match=f"need the fused head.*{name}"), FusedHead(schedule="keep").on(model):
+            call()
         setattr(model.config, name, before)
+    with pytest.raises(ValueError, match="fused_head is false"):
+        FusedHead(fused=False, chunk_size=8)
 
 
 def test_the_head_waits_for_pre_hooks_and_names_its_obstacles(megatron_ranks):

@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,18 +9,22 @@ from megatron.core import parallel_state
 from megatron.core.transformer.enums import AttnMaskType
 from nemo.collections import llm
 from nemo.collections.llm.bert import loss as stock
+from nemo.collections.llm.bert.model.base import MCoreBertModelWrapperWithPostLNSupport as NemoBert
 from torch.utils.data import default_collate
 
 import nemo_distloss as dl
 from nemo_distloss import cpu
+from nemo_distloss.cpu.layers import Norm
 from nemo_distloss.cpu.specs import encoder_block
+from nemo_distloss.megatron import FusedHead
 from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.nemo.reductions import counterpart
 from nemo_distloss.recipes.layers import gpt_layers
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
+from tests.megatron.harness import start
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, run, text_samples
-from tests.parity import assert_exact, layout_id
+from tests.parity import SCHEDULES, assert_exact, layout_id
 
 IN_BATCH = "BERTInBatchExclusiveHardNegativesRankingLoss"
 
@@ -44,8 +49,8 @@ def sentence_pairs():
     ]  # fmt: skip
 
 
-def own_loss():
-    return [dl.DistLoss(fused_head=True)]
+def own_loss(**head):
+    return [dl.DistLoss(fused_head=True, **head)]
 
 
 @pytest.mark.parametrize(
@@ -60,16 +65,43 @@ def own_loss():
     ],
     ids=layout_id,
 )
-def test_bert_divides_each_term_by_its_own_count(megatron_ranks, layout):
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_bert_divides_each_term_by_its_own_count(megatron_ranks, layout, head):
     def expected(weights):
         batch = default_collate(sentence_pairs())
         _, logits, orders = dense_models.bert(weights, batch["text"], batch["padding_mask"], batch["types"])
         tokens = dense.cross_entropy(logits[..., :VOCABULARY], batch["labels"], token_weights=batch["loss_mask"])
         return tokens + F.cross_entropy(orders, batch["is_random"], ignore_index=-1)
 
-    results = run(megatron_ranks, layout, own_loss, encoder, sentence_pairs())
+    results = run(megatron_ranks, layout, partial(own_loss, **head), encoder, sentence_pairs())
     assert_exact(results, expected)
     assert {"lm_loss", "sop_loss", "sop_accuracy"} <= set(results[0].logged)
+
+
+def nemos_own_bert():
+    """Its forward masks the logits past the tokenizer's vocabulary."""
+    config = start(
+        normalization="LayerNorm", add_bias_linear=True, gated_linear_unit=False, tp=2, sequence_parallel=False
+    )
+    config.add_lm_head = True
+    tokenizer, batch = SimpleNamespace(vocab_size=VOCABULARY), default_collate(sentence_pairs())
+    with pytest.MonkeyPatch.context() as patch:  # what would ask for Transformer Engine or Apex
+        patch.setattr(NemoBert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
+        patch.setattr("megatron.core.models.bert.bert_lm_head.LNImpl", Norm)
+        model = NemoBert("huggingface", True, tokenizer, config, 2, encoder_block(config, 0), 48, LENGTH)
+    inputs = batch["text"], batch["padding_mask"], batch["types"], batch["labels"]
+    plain = model(*inputs)["lm_loss"][batch["loss_mask"] > 0].mean()
+    with FusedHead().on(model):
+        head = model(*inputs)["lm_loss"]
+    fused = head.cross_entropy(batch["labels"], token_weights=batch["loss_mask"])
+    assert head.hidden.shape == (8, LENGTH, 16)
+    assert model.tokenizer is tokenizer
+    assert_near(fused, plain)
+    assert_near(*(torch.autograd.grad(loss, model.embedding.word_embeddings.weight)[0] for loss in (fused, plain)))
+
+
+def test_the_head_of_nemos_own_bert_is_fused(megatron_ranks):
+    megatron_ranks(2, nemos_own_bert)
 
 
 def triplets():

@@ -9,16 +9,19 @@ import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from nemo.collections import llm
+from nemo.collections.common.parts.utils import extend_instance
 from nemo.collections.llm.gpt.model.base import local_layer_spec
+from nemo.collections.llm.gpt.model.gemma2 import Gemma2OutputLayer
 from torch.utils.data import default_collate
 
+from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, MaskedTokenLossReduction
 from nemo_distloss.cpu.lora import LoRA
-from nemo_distloss.losses import Loss
-from nemo_distloss.megatron.head import language_model
+from nemo_distloss.losses import Loss, MaskedTokenLoss
+from nemo_distloss.megatron.instances import language_model
 from tests import dense, dense_models
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
-from tests.parity import assert_exact, errors, layout_id, whole
+from tests.parity import SCHEDULES, assert_exact, errors, layout_id, whole
 
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
 PER_TOKEN, TIED = {"calculate_per_token_loss": True}, {"share_embeddings_and_output_weights": True}
@@ -56,8 +59,9 @@ def token_mean(weights, samples=None, **options):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
-def test_the_gradient_is_exact(megatron_ranks, layout):
-    assert_exact(run(megatron_ranks, layout, partial(distloss, fused_head=True)), token_mean)
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_the_gradient_is_exact(megatron_ranks, layout, head):
+    assert_exact(run(megatron_ranks, layout, partial(distloss, **head)), token_mean)
 
 
 @pytest.mark.parametrize("layout", [{"tp": 2, "sp": True}, {"tp": 2, "parallel_output": False}], ids=layout_id)
@@ -71,8 +75,9 @@ def test_stock_nemo_fails_the_same_check(megatron_ranks):
     assert gradient_error > 0.1  # and trains on another
 
 
-def test_bf16_adds_the_heads_gradient_in_fp32(megatron_ranks):
-    results = run(megatron_ranks, {"mbs": 8, "bf16": True}, partial(distloss, fused_head=True))
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_bf16_adds_the_heads_gradient_in_fp32(megatron_ranks, head):
+    results = run(megatron_ranks, {"mbs": 8, "bf16": True}, partial(distloss, **head))
     assert_exact(results, token_mean, 0.05)
     grad = whole(results, "grads")["output_layer.weight"]
     assert not torch.equal(grad, grad.bfloat16().double())
@@ -170,6 +175,47 @@ def with_an_obstacle(reason, **settings):
 def test_a_subclassed_output_layer_works_from_logits(megatron_ranks):
     results = megatron_ranks(1, with_an_obstacle, "CappedLayer", model=partial(llama, CappedModel))
     assert_exact(results, partial(token_mean, softcap=2.0))
+
+
+class GemmaModel(llm.GPTModel):
+    def configure_model(self, vp_stage=None):
+        super().configure_model(vp_stage)
+        self.config.final_logit_softcapping = 2.0
+        extend_instance(language_model(self).output_layer, Gemma2OutputLayer)  # as NeMo's Gemma2Model does
+
+
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_gemma_2s_soft_cap_is_fused(megatron_ranks, head):
+    results = run(megatron_ranks, {"tp": 2, **TIED}, partial(distloss, **head), model=partial(llama, GemmaModel))
+    assert_exact(results, partial(token_mean, softcap=2.0))
+
+
+class CappedAgain(MaskedTokenLoss):
+    def terms(self, batch, output):
+        options = {"token_weights": batch["loss_mask"], "reduction": "sum", "softcap": 1.5}
+        return {"lm_loss": output.cross_entropy(batch["labels"], **options)}
+
+    def report(self, means):
+        return means
+
+
+def test_a_second_soft_cap_works_from_logits(megatron_ranks):
+    def expected(weights):
+        batch = default_collate(text_samples())
+        logits = dense.transformed(logits_of(weights, batch), softcap=2.0)
+        return dense.cross_entropy(logits, batch["labels"], token_weights=batch["loss_mask"], softcap=1.5)
+
+    assert_exact(run(megatron_ranks, {}, partial(distloss, CappedAgain()), model=partial(llama, GemmaModel)), expected)
+
+
+def test_the_example_loss_in_chunks(megatron_ranks):
+    def expected(weights):
+        batch = default_collate(text_samples())
+        log_p, _ = dense.log_probs_and_entropy(logits_of(weights, batch), batch["labels"])
+        return -((1 - log_p.exp()) ** 2 * log_p)[batch["loss_mask"] > 0].mean()
+
+    callbacks = partial(distloss, FocalLoss(), **SCHEDULES["chunk"])
+    assert_exact(run(megatron_ranks, {"tp": 2, "sp": True, "mbs": 2}, callbacks), expected)
 
 
 def unchanged_model(model):

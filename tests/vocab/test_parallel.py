@@ -25,11 +25,13 @@ def random_problem(seed):
     labels = torch.randint(size, shape).masked_fill(torch.rand(shape) < 0.3, ignore_index)
     whole = [leaf(torch.randn(s, dtype=torch.float64)) for s in ((*shape, 5), (total, 5), (total,))]
     common = {"ignore_index": ignore_index, "softcap": draw.choice([None, 2.0])}
-    if draw.random() < 0.5:
+    schedules = ["auto", "keep", "recompute"]
+    if draw.random() < 0.6:
         options = common | {"reduction": draw.choice(["none", "sum", "mean"]), "z_loss": draw.choice([0, 0.1])}
         options["label_smoothing"] = draw.choice([0, 0.2])
         options["token_weights"] = draw.choice([None, (torch.rand(shape) - 0.2).relu()])
         plain, unfused, fused = dense.cross_entropy, dl.cross_entropy, dl.linear_cross_entropy
+        schedules += [] if options["reduction"] == "none" else ["chunk"]
     else:
         options = common | {"temperature": draw.choice([1.0, 0.6])}
 
@@ -53,13 +55,15 @@ def random_problem(seed):
     rows = slice(rank * shape[0] // ranks, (rank + 1) * shape[0] // ranks) if split else slice(None)
     parts = rows, columns, columns
     hidden, weight, bias = inputs = [leaf(x[part]) for x, part in zip(whole, parts, strict=True)]
-    options |= {"chunk_size": draw.choice([None, 1, 3]), "skip_ignored": draw.random() < 0.5}
-    actual = fused(hidden, weight, labels, bias=bias, sequence_parallel=split, vocab=vocab, **options)
-    assert_near(actual, expected, 1e-11)
-    for _ in range(2):  # the second backward recomputes
-        ours = torch.autograd.grad(actual, inputs, upstream, retain_graph=True)
-        for grad, plain_grad, part in zip(ours, grads, parts, strict=True):
-            assert_near(grad, plain_grad[part], 1e-10)
+    for schedule in schedules:
+        chunk_size = None if schedule == "keep" else draw.choice([None, 1, 3])
+        head = {"schedule": schedule, "chunk_size": chunk_size, "skip_ignored": draw.random() < 0.5}
+        actual = fused(hidden, weight, labels, bias=bias, sequence_parallel=split, vocab=vocab, **options, **head)
+        assert_near(actual, expected, 1e-11)
+        for _ in range(2):  # the second backward recomputes
+            ours = torch.autograd.grad(actual, inputs, upstream, retain_graph=True)
+            for grad, plain_grad, part in zip(ours, grads, parts, strict=True):
+                assert_near(grad, plain_grad[part], 1e-10)
 
     expected, upstream = all_logits[..., :size].log_softmax(-1), torch.randn_like(all_logits)
     actual, real = dl.vocab_parallel_log_softmax(logits, vocab=vocab), expected[..., columns].shape[-1]
@@ -86,6 +90,10 @@ def count_collectives():
     vocab, labels = dl.Vocab(group=dist.group.WORLD), torch.arange(6)
     logits, weight = leaf(torch.randn(6, 4)), leaf(torch.randn(4, 4))
     options = {"vocab": vocab, "label_smoothing": 0.1, "z_loss": 0.1}
+
+    def per_token(**head):
+        return dl.linear_token_log_probs(logits, leaf(torch.randn(3000, 4)), labels, vocab=vocab, **head).log_probs
+
     for function, forward, backward in [
         (lambda: dl.cross_entropy(logits, labels, **options), ["all_gather"], []),
         (lambda: dl.token_log_probs(logits, labels, vocab=vocab, entropy=True).entropy, ["all_gather"], []),
@@ -95,6 +103,8 @@ def count_collectives():
             ["all_gather"] * 2,
             ["all_reduce"],
         ),
+        (lambda: per_token(schedule="keep"), ["all_gather"], ["all_reduce"]),
+        (lambda: per_token(schedule="recompute", chunk_size=1), ["all_gather"], ["all_reduce"]),
     ]:
         result, names = collectives(function)
         assert names == forward
@@ -117,14 +127,15 @@ def test_an_unknown_split_raises_on_every_rank(ranks, size, widths):
     ranks(2, bad_split, size, widths)
 
 
-def bad_split_with_unequal_chunks():
-    weight, labels = torch.zeros((26000, 20000)[dist.get_rank()], 1), torch.zeros(1100).long()
-    with pytest.raises(ValueError, match=r"shards .* got \[26000, 20000\]"):
+def bad_split_with_unequal_plans(widths):
+    weight, labels = leaf(torch.zeros(widths[dist.get_rank()], 1)), torch.zeros(1100).long()
+    with pytest.raises(ValueError, match=rf"shards .* got \[{widths[0]}, {widths[1]}\]"):
         dl.linear_cross_entropy(torch.zeros(1100, 1), weight, labels, vocab=dl.Vocab(group=dist.group.WORLD))
 
 
-def test_the_fused_head_raises_although_the_ranks_chunks_differ(ranks):
-    ranks(2, bad_split_with_unequal_chunks)
+@pytest.mark.parametrize("widths", [(26000, 20000), (26000, 52000)], ids=["schedules", "chunks"])
+def test_the_fused_head_raises_although_the_ranks_plans_differ(ranks, widths):
+    ranks(2, bad_split_with_unequal_plans, widths)
 
 
 def sequence_problem(tp, lengths):

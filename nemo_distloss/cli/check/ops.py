@@ -97,16 +97,17 @@ class Problems:
             self._token_formulas(F.linear(*whole)[None]),
         )
         sides = ours, whole, lambda hidden, weight: [hidden[rows], weight[columns]]
-        head: Any = {
-            "hidden": ours[0],
-            "weight": ours[1],
-            "labels": self.labels[0],
-            "sequence_parallel": True,
-            "chunk_size": 5,
-        }
-        yield self.compare("linear_cross_entropy", dl.linear_cross_entropy(**head, **loss_options), loss, *sides)
-        found = dl.linear_token_log_probs(**head, **token_options)
-        yield self.compare("linear_token_log_probs", torch.stack(found[:2]), tokens[:, 0], *sides)
+        for schedule in ("keep", "chunk", "recompute"):
+            head: Any = {
+                "sequence_parallel": True,
+                "schedule": schedule,
+                "chunk_size": None if schedule == "keep" else 5,
+            }
+            found = dl.linear_cross_entropy(ours[0], ours[1], self.labels[0], **head, **loss_options)
+            yield self.compare(f"linear_cross_entropy, {schedule}", found, loss, *sides)
+            if schedule != "chunk":
+                found = dl.linear_token_log_probs(ours[0], ours[1], self.labels[0], **head, **token_options)
+                yield self.compare(f"linear_token_log_probs, {schedule}", torch.stack(found[:2]), tokens[:, 0], *sides)
 
     def sequences_over_cp(self) -> Iterator[Row]:
         labels, positions = self.labels, self.positions

@@ -1,0 +1,50 @@
+"""What a model's output layer computes, and whether the fused head can compute it instead."""
+
+from typing import Any
+
+from megatron.core.tensor_parallel import ColumnParallelLinear
+
+# By name, because this package does not import NeMo.
+_GEMMA2_LAYER = "nemo.collections.llm.gpt.model.gemma2.Gemma2OutputLayer"
+_NEMO_BERT_FORWARD = "nemo.collections.llm.bert.model.base.MCoreBertModelWrapperWithPostLNSupport.forward"
+
+
+def _name(member: Any) -> str:
+    return f"{member.__module__}.{member.__qualname__}"
+
+
+def _is_gemma2(layer: Any) -> bool:
+    """NeMo mixes its class in by making an empty subclass of it, and gives that the plain layer's name."""
+    classes = type(layer).__mro__
+    added = classes[: classes.index(ColumnParallelLinear)] if ColumnParallelLinear in classes else ()
+    return [_name(kind) for kind in added if "forward" in vars(kind)] == [_GEMMA2_LAYER]
+
+
+def softcap_of(layer: Any) -> float | None:
+    """The cap that the layer puts on its logits."""
+    return (layer.config.final_logit_softcapping or None) if _is_gemma2(layer) else None
+
+
+def masks_padding(model: Any) -> bool:
+    """NeMo's BERT writes ``-inf`` past its tokenizer's vocabulary. That is all that it does with the logits."""
+    return _name(type(model).forward) == _NEMO_BERT_FORWARD and bool(model.tokenizer)
+
+
+def obstacle_to_fusing(model: Any) -> str | None:
+    """Why the output layer cannot be skipped, if anything stands in the way."""
+    layer = model.output_layer
+    config = model.config
+    is_known_layer = type(layer) is ColumnParallelLinear or _is_gemma2(layer)
+    steps = [_name(getattr(type(model), name)) for name in ("forward", "_postprocess") if hasattr(model, name)]
+    is_known_model = all(step.startswith(("megatron.core.", "nemo_distloss.", _NEMO_BERT_FORWARD)) for step in steps)
+    obstacles = {
+        f"the output layer is adapted or subclassed ({type(layer).__name__})": not is_known_layer,
+        "the output layer's forward is hooked or replaced": layer._forward_hooks or "forward" in vars(layer),
+        f"{type(model).__name__} has its own forward, which may use the logits": not is_known_model,
+        "multi-token prediction is on (mtp_num_layers)": getattr(config, "mtp_num_layers", None),
+        "weight gradients are deferred (defer_embedding_wgrad_compute)": config.defer_embedding_wgrad_compute,
+        "FSDP frees the weight after the layer": any(
+            getattr(config, flag, False) for flag in ("use_megatron_fsdp", "use_custom_fsdp")
+        ),
+    }
+    return next((reason for reason, present in obstacles.items() if present), None)

@@ -1,0 +1,199 @@
+"""The fused head's schedule ``chunk``, for a sum over tokens. Each chunk costs one all-gather.
+
+A token's loss depends on that token alone, so a chunk's gradients can be made during forward, while its
+logits exist. All that they lack is the sum's own weight in the final loss. Backward multiplies them by it,
+unless it was foreseen: then the weight's gradient has gone straight into the trainer's buffer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._autograd import first_order
+from nemo_distloss._checks import check_values
+from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.vocab.formula import SumFormula
+from nemo_distloss.vocab.plan import spans
+from nemo_distloss.vocab.projection import Gradients
+from nemo_distloss.vocab.schedules import HeadCall, Inputs, input_grads, new_weight_grad
+from nemo_distloss.vocab.softmax import map_summary
+
+_FP16_PEAK = 2.0**14  # for the logits' gradient: a quarter of the largest fp16 number
+
+
+@dataclass
+class _EarlyGradients:
+    """The inputs' gradients for a loss of ``foreseen`` times the sum, or of the sum itself."""
+
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    foreseen: Tensor | None  # if there is one, ``weight`` is the sink's buffer
+
+
+def sum_in_chunks(
+    call: HeadCall, inputs: Inputs, formula: SumFormula, per_token: Sequence[Tensor], foreseen: Tensor | None
+) -> tuple[Tensor, Summary]:
+    """The formula's sum over ``call.rows``, and their summary. ``foreseen`` needs a sink of at least fp32."""
+    chunks = spans(len(call.rows), call.plan.chunk_rows)
+    pieces = [values.split([span.stop - span.start for span in chunks]) for values in per_token]
+    runner = _ChunkRunner(call, inputs, formula, foreseen)
+    results = [runner.run(span, [piece[number] for piece in pieces]) for number, span in enumerate(chunks)]
+    sums, factors, summaries = zip(*results, strict=True)
+    loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), torch.cat(factors), call, runner.early)
+    fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*summaries, strict=True)]
+    return loss, Summary(*fields)
+
+
+class _ChunkRunner:
+    """Takes each chunk through forward and backward, in the same memory."""
+
+    @torch.no_grad()
+    def __init__(self, call: HeadCall, inputs: Inputs, formula: SumFormula, foreseen: Tensor | None) -> None:
+        self.call = call
+        self.hidden = inputs.hidden
+        self.formula = formula
+        self.early = _new_gradients(call, inputs, foreseen)
+        self.projection = call.projection(inputs, stores_logits=True)
+        self.logits = self.projection.new_storage(call.plan.chunk_rows)
+
+    @torch.no_grad()
+    def run(self, span: slice, per_token: Sequence[Tensor]) -> tuple[Tensor, Tensor, Summary]:
+        """The chunk's sum, the factors of its gradient, and its summary."""
+        rows = self.call.rows
+        softmax = self.call.softmax
+        early = self.early
+        is_first = span.start == 0
+        labels = rows.labels[span]
+        hidden = rows.read(self.hidden, self.call.dtype, span)
+        stats = self.projection.stats(hidden, labels, self.logits)
+        # On a wrong split the ranks' chunks may differ, so the first message, which finds that out, has one size.
+        stats, summary = softmax.finish(stats, labels, padded_rows=len(rows) if is_first else 0)
+        total, upstream = _differentiate(self.formula, summary, per_token)
+        factors = softmax.factors(stats, labels, upstream)
+        with rows.writing(early.hidden, span) as hidden_grad:
+            add_to_weight = early.foreseen is not None or not is_first
+            grads = Gradients(hidden_grad, early.weight, early.bias, add_to_weight)
+            if early.foreseen is not None:
+                self.projection.backward(hidden, labels, _times(factors, early.foreseen), grads, self.logits)
+            elif self.call.dtype == torch.float16:
+                self._backward_without_underflow(hidden, labels, factors, grads)
+            else:
+                self.projection.backward(hidden, labels, factors, grads, self.logits)
+        return total, factors, summary
+
+    def _backward_without_underflow(self, hidden: Tensor, labels: Tensor, factors: Tensor, grads: Gradients) -> None:
+        """The loss scale arrives only in backward. So each chunk gets one of its own, which is undone in fp32."""
+        bounds = factors[:, 1:].abs().sum(1)
+        largest = bounds.max() if len(bounds) else bounds.new_ones(())
+        scale = (_FP16_PEAK / largest).log2().floor().clamp(-64, 64).exp2()  # a power of two loses no digit
+        for total in (grads.weight if grads.add_to_weight else None, grads.bias):
+            if total is not None:
+                total.mul_(scale)
+        self.projection.backward(hidden, labels, _times(factors, scale), grads, self.logits)
+        for total in (grads.hidden, grads.weight, grads.bias):
+            if total is not None:
+                total.div_(scale)
+
+
+def _new_gradients(call: HeadCall, inputs: Inputs, foreseen: Tensor | None) -> _EarlyGradients:
+    hidden, weight, bias = inputs
+    wide = stat_dtype(call.dtype)
+    early = _EarlyGradients(None, None, None, foreseen)
+    if hidden.requires_grad:
+        # An fp16 gradient would underflow while it lacks the loss scale.
+        waits_for_scale = foreseen is None and hidden.dtype == torch.float16
+        early.hidden = call.rows.new_grad(hidden, wide if waits_for_scale or hidden.dtype != call.dtype else call.dtype)
+    if foreseen is not None and call.sink is not None:
+        call.sink.add_ahead()
+        early.weight = call.sink.buffer
+    elif weight.requires_grad:
+        early.weight = new_weight_grad(weight, call.softmax.shard.valid, wide)
+    if bias is not None and bias.requires_grad:
+        early.bias = bias.new_zeros(bias.shape, dtype=wide)
+    return early
+
+
+@torch.enable_grad()
+def _differentiate(
+    formula: SumFormula, summary: Summary, per_token: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The formula's sum, which keeps its graph for whatever else it read, and its gradient in each field."""
+    summary = map_summary(lambda field: field.detach().requires_grad_(field.is_floating_point()), summary)
+    leaves = [field for field in summary[:4] if field is not None]
+    # These hooks shadow those of activation checkpointing, which would run the whole function again for this.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        total = formula(summary, *per_token)
+    if not total.requires_grad:
+        return total, [None] * 4
+    found = iter(torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True))
+    return total, [None if field is None else next(found) for field in summary[:4]]
+
+
+def _times(factors: Tensor, scale: Tensor) -> Tensor:
+    """The factors of ``scale`` times the gradient. The first is the row's maximum."""
+    return torch.cat([factors[:, :1], factors[:, 1:] * scale], dim=1)
+
+
+class _HandOver(torch.autograd.Function):
+    """Makes the sum depend on the inputs, whose gradients exist already."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        total: Tensor,
+        factors: Tensor,
+        call: HeadCall,
+        early: _EarlyGradients,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, factors)
+        ctx.call = call
+        ctx.early = early
+        return total.clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, scale: Tensor) -> Any:
+        call = ctx.call
+        early = ctx.early
+        ctx.early = None
+        *saved, factors = ctx.saved_tensors
+        inputs = Inputs(*saved)
+        was_added = call.sink is not None and call.sink.reach_backward()
+        if was_added:
+            _check_foreseen(early.foreseen, scale)
+            grads: Sequence[Tensor | None] = early.hidden, None, early.bias
+        elif early is not None and early.foreseen is None:
+            grads = _apply_scale(call, inputs, early, scale)
+        else:  # an earlier backward gave the gradients away, or the sink has been zeroed since forward
+            grads = input_grads(call, inputs, ctx.needs_input_grad, _times(factors, scale), None)
+        return *grads, scale, None, None, None
+
+
+def _check_foreseen(foreseen: Tensor, scale: Tensor) -> None:
+    rule = (
+        "schedule='chunk' has added to main_grad already, so the loss must be back-propagated with the weight that "
+        "Megatron's schedule and grad_scale_func give it. Check num_microbatches, or use 'keep' or 'recompute'. "
+        "The weight, over the one foreseen, must be 1"
+    )
+    check_values(torch.isclose(scale, foreseen, rtol=1e-5, atol=0), rule, lambda: (scale / foreseen).item())
+
+
+def _apply_scale(call: HeadCall, inputs: Inputs, early: _EarlyGradients, scale: Tensor) -> list[Tensor | None]:
+    scale = scale.view(1)  # on a GPU, a 0-d scale would be rounded to bf16 first, and so bias the whole gradient
+    if call.sink is not None and early.weight is not None:
+        call.sink.buffer.addcmul_(early.weight, scale)
+        early.weight = None
+    grads: list[Tensor | None] = []
+    for grad, tensor in zip((early.hidden, early.weight, early.bias), inputs, strict=True):
+        if grad is not None and tensor is not None:
+            out = grad if grad.dtype == tensor.dtype else torch.empty_like(grad, dtype=tensor.dtype)
+            grad = torch.mul(grad, scale, out=out)
+        grads.append(grad)
+    return grads

@@ -1,0 +1,154 @@
+"""Chooses the fused head's schedule, and the sizes of the tiles in which it makes the logits.
+
+With N rows that count, V columns on this rank and a hidden size of H:
+
+=============  ========  ===========================================================  =====================
+schedule       products  holds, beyond the gradients                                  serves
+=============  ========  ===========================================================  =====================
+``keep``       3         the N x V logits, which become their own gradient            any upstream gradient
+``chunk``      3         a chunk of rows of logits, and the weight's gradient in fp32  a sum over tokens
+``recompute``  4         a slab of columns, and N x H in fp32                         any upstream gradient
+=============  ========  ===========================================================  =====================
+
+Every chunk is a collective, so the choice and the chunks depend only on what all ranks of a group agree on.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+import torch
+
+from nemo_distloss._checks import check_choice, check_count
+from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.vocab.geometry import round_up
+
+Schedule: TypeAlias = Literal["auto", "keep", "chunk", "recompute"]
+
+ALIGN = 64  # rows and columns; matrix products are fastest at multiples of this
+_MIB = 2**20
+# Every chunk reads and writes the weight's whole gradient, so fewer chunks are faster.
+_CPU_CHUNK_BYTES = 104 * _MIB
+_GPU_CHUNK_BYTES = 768 * _MIB
+_MAX_CHUNK_ROWS = 8192
+# Every slab reads and writes the hidden states' whole gradient, so slabs must not get narrow.
+_GPU_SLAB_BYTES = 256 * _MIB
+_GPU_SLAB_ROWS = 32768
+
+
+class Tile(NamedTuple):
+    """The most rows and columns of logits that one matrix product makes."""
+
+    rows: int
+    columns: int
+
+
+# A CPU's product passes over its result several times, and the softmax follows. That is faster within the cache.
+_CPU_TILE = Tile(rows=4096, columns=1024)
+
+
+@dataclass(frozen=True)
+class HeadOptions:
+    """What a user may say about the fused head. :func:`linear_cross_entropy` describes each."""
+
+    schedule: Schedule = "auto"
+    chunk_size: int | None = None
+    skip_ignored: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.schedule, get_args(Schedule))
+        check_choice("skip_ignored", self.skip_ignored, (True, False))
+        if self.chunk_size is not None:
+            check_count("chunk_size", self.chunk_size)
+
+
+def check_fused(fused: object, options: HeadOptions) -> None:
+    """Check an adapter's ``fused_head`` beside its other options."""
+    check_choice("fused_head", fused, ("auto", True, False))
+    if not fused and options != HeadOptions():
+        raise ValueError("schedule, chunk_size and skip_ignored are options of the fused head, and fused_head is false")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One use of the head."""
+
+    tokens: int
+    rows: int  # those of the tokens that are multiplied
+    columns: int  # of the widest shard of real columns
+    hidden_size: int
+    dtype: torch.dtype  # of the products
+    device: torch.device
+    is_trained: bool  # backward may follow
+    is_sum: bool  # over tokens
+    copies_weight_grad: bool  # "chunk" would sum the weight's gradient in an fp32 tensor that is not the gradient
+
+
+@dataclass(frozen=True)
+class Plan:
+    schedule: Schedule  # never "auto"
+    rows: int
+    chunk_rows: int
+    stored_tile: Tile  # where the logits are held until their gradient is known
+    transient_tile: Tile  # where each tile replaces the last
+    nbytes: int  # about how much the schedule holds beyond the gradients
+
+
+def spans(count: int, limit: int) -> list[slice]:
+    """Cut ``range(count)`` into at least one span, all of about equal length and none longer than ``limit``."""
+    pieces = max(1, -(-count // limit))
+    length = max(1, min(limit, round_up(-(-count // pieces), ALIGN)))
+    return [slice(start, min(count, start + length)) for start in range(0, max(count, 1), length)]
+
+
+def make_plan(work: Workload, options: HeadOptions) -> Plan:
+    """Choose the schedule, or raise if the one that was named cannot serve."""
+    row_bytes = round_up(work.columns, ALIGN) * work.dtype.itemsize
+    wide_row_bytes = work.hidden_size * stat_dtype(work.dtype).itemsize
+    chunk_size = options.chunk_size or _default_chunk_size(row_bytes, work.device)
+    chunk_rows = spans(work.rows, chunk_size)[0].stop
+    stored_tile = _CPU_TILE if work.device.type == "cpu" else Tile(max(1, work.rows), work.columns)
+    transient_tile = _transient_tile(work, chunk_size)
+    tile_bytes = transient_tile.rows * transient_tile.columns * work.dtype.itemsize
+    nbytes = {
+        "keep": work.rows * row_bytes,
+        "chunk": chunk_rows * row_bytes + work.copies_weight_grad * work.columns * wide_row_bytes,
+        "recompute": tile_bytes + work.rows * wide_row_bytes,
+    }
+    schedule = _choose(work, options, keep_is_smaller=nbytes["keep"] <= nbytes["chunk"])
+    return Plan(schedule, work.rows, max(1, chunk_rows), stored_tile, transient_tile, nbytes[schedule])
+
+
+def _choose(work: Workload, options: HeadOptions, keep_is_smaller: bool) -> Schedule:
+    if not work.is_trained:
+        return "recompute"  # whose forward pass keeps nothing
+    bound = options.chunk_size or work.tokens
+    if options.schedule == "keep" and bound < work.tokens:
+        raise ValueError(
+            f"schedule='keep' holds the logits of all {work.tokens} tokens at once, and chunk_size={bound} forbids it"
+        )
+    if options.schedule == "chunk" and not work.is_sum:
+        raise ValueError(
+            "schedule='chunk' serves only a sum over tokens, and this call has a result for each token. "
+            "Use 'keep' or 'recompute', or write the loss with sum_over_tokens."
+        )
+    if options.schedule != "auto":
+        return options.schedule
+    if keep_is_smaller and work.rows <= bound:
+        return "keep"
+    return "chunk" if work.is_sum else "recompute"
+
+
+def _default_chunk_size(row_bytes: int, device: torch.device) -> int:
+    rows = (_CPU_CHUNK_BYTES if device.type == "cpu" else _GPU_CHUNK_BYTES) // row_bytes
+    return min(_MAX_CHUNK_ROWS, max(ALIGN, rows // ALIGN * ALIGN))
+
+
+def _transient_tile(work: Workload, chunk_size: int) -> Tile:
+    """A slab of columns with no more logits than a chunk has."""
+    on_cpu = work.device.type == "cpu"
+    limit = chunk_size * work.columns
+    narrowest = min(ALIGN, work.columns)
+    most_rows = min(_CPU_TILE.rows if on_cpu else _GPU_SLAB_ROWS, limit // narrowest)
+    rows = max(1, spans(work.rows, most_rows)[0].stop)
+    columns = min(_CPU_TILE.columns if on_cpu else _GPU_SLAB_BYTES // work.dtype.itemsize // rows, limit // rows)
+    return Tile(rows, min(work.columns, max(narrowest, columns // ALIGN * ALIGN)))

@@ -1,0 +1,113 @@
+"""The fused head's schedules ``keep`` and ``recompute``, which serve any upstream gradient with one all-gather.
+
+Both write each part of the weight's gradient once, so neither needs an fp32 copy of it.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._autograd import first_order
+from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.vocab.plan import Plan
+from nemo_distloss.vocab.projection import Gradients, Projection
+from nemo_distloss.vocab.rows import Rows
+from nemo_distloss.vocab.softmax import Softmax
+
+
+class GradientSink(Protocol):
+    """A trainer's own buffer for the weight's gradient. The products add to it, and autograd gets nothing."""
+
+    @property
+    def buffer(self) -> Tensor: ...
+
+    def add_ahead(self) -> None:
+        """Forward is about to add to the buffer, so a backward pass must follow."""
+
+    def reach_backward(self) -> bool:
+        """Backward has come to the head. Returns whether the buffer holds what ``add_ahead`` announced."""
+
+
+class Inputs(NamedTuple):
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class HeadCall:
+    """Everything about one use of the head that is not differentiable."""
+
+    softmax: Softmax
+    rows: Rows
+    plan: Plan
+    dtype: torch.dtype  # of the products
+    sink: GradientSink | None
+
+    def projection(self, inputs: Inputs, stores_logits: bool) -> Projection:
+        tile = self.plan.stored_tile if stores_logits else self.plan.transient_tile
+        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, tile)
+
+
+def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
+    """The products fill its first ``valid`` rows."""
+    grad = weight.new_empty(weight.shape, dtype=dtype)
+    if valid < len(grad):
+        grad[valid:] = 0
+    return grad
+
+
+def input_grads(
+    call: HeadCall, inputs: Inputs, needed: tuple[bool, ...], factors: Tensor, logits: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """What autograd gets for ``inputs``. This overwrites ``logits``, or recomputes them if there are none."""
+    hidden, weight, _ = inputs
+    hidden_grad = weight_grad = bias_grad = None
+    if needed[0]:
+        hidden_grad = call.rows.new_grad(hidden, torch.promote_types(hidden.dtype, call.dtype))
+    if needed[1] and call.sink is None:
+        weight_grad = new_weight_grad(weight, call.softmax.shard.valid, torch.promote_types(weight.dtype, call.dtype))
+    if needed[2]:
+        bias_grad = weight.new_zeros(len(weight), dtype=stat_dtype(call.dtype))
+    target = weight_grad if call.sink is None else call.sink.buffer
+    with call.rows.writing(hidden_grad) as rows_grad:
+        grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
+        projection = call.projection(inputs, stores_logits=logits is not None)
+        projection.backward(call.rows.read(hidden, call.dtype), call.rows.labels, factors, grads, logits)
+    return hidden_grad, weight_grad, bias_grad
+
+
+class _Summarize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Any:
+        rows = call.rows
+        keep = call.plan.schedule == "keep"
+        projection = call.projection(Inputs(hidden, weight, bias), stores_logits=keep)
+        logits = projection.new_storage(len(rows)) if keep else None
+        stats = projection.stats(rows.read(hidden, call.dtype), rows.labels, logits)
+        stats, summary = call.softmax.finish(stats, rows.labels)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, stats, logits)
+        ctx.call = call
+        ctx.has_logits = keep
+        return tuple(summary)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Any) -> Any:
+        call = ctx.call
+        hidden, weight, bias, stats, logits = ctx.saved_tensors
+        # ``data`` hides the overwriting from autograd, so that a second backward can run, and recompute.
+        logits = logits.data if ctx.has_logits else None
+        ctx.has_logits = False
+        if call.sink is not None:
+            call.sink.reach_backward()
+        factors = call.softmax.factors(stats, call.rows.labels, grads)
+        return *input_grads(call, Inputs(hidden, weight, bias), ctx.needs_input_grad, factors, logits), None
+
+
+def summarize_hidden(call: HeadCall, inputs: Inputs) -> Summary:
+    """The differentiable summary of ``call.rows``."""
+    return Summary(*_Summarize.apply(*inputs, call))
