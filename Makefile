@@ -39,7 +39,8 @@ gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a GPU, and torch sees none")'
 	$(GPU_PYTHON) -m pytest -q tests/kernels/test_kernels.py tests/kernels/test_gpu.py tests/moe -k 'not cpu'
 	$(GPU_PYTHON) -m nemo_distloss check
-	$(GPU_PYTHON) -m nemo_distloss bench --rounds 20 cross_entropy linear_cross_entropy linear_cross_entropy_shard
+	$(GPU_PYTHON) -m nemo_distloss bench --rounds 20 cross_entropy sum_over_tokens linear_token_log_probs \
+		linear_cross_entropy linear_cross_entropy_2k linear_cross_entropy_32k linear_cross_entropy_shard
 
 # $(call stack,name,python,packages,tests): run tests in an environment of their own.
 define stack

@@ -1,5 +1,7 @@
+import importlib.util
+import sys
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from megatron.core import parallel_state
 from megatron.core.transformer.enums import AttnMaskType
 from nemo.collections import llm
 from nemo.collections.llm.bert import loss as stock
-from nemo.collections.llm.bert.model.base import MCoreBertModelWrapperWithPostLNSupport as NemoBert
 from torch.utils.data import default_collate
 
 import nemo_distloss as dl
@@ -78,6 +79,17 @@ def test_bert_divides_each_term_by_its_own_count(megatron_ranks, layout, head):
     assert {"lm_loss", "sop_loss", "sop_accuracy"} <= set(results[0].logged)
 
 
+def nemos_bert_class():
+    """NeMo derives it from Megatron's BertModel only if Transformer Engine imports, so its module is run again."""
+    importlib.import_module("megatron.core.models.bert.bert_layer_specs")
+    spec = importlib.util.find_spec("nemo.collections.llm.bert.model.base")
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformer_engine", ModuleType("transformer_engine"))
+        spec.loader.exec_module(module)
+    return module.MCoreBertModelWrapperWithPostLNSupport
+
+
 def nemos_own_bert():
     """Its forward masks the logits past the tokenizer's vocabulary."""
     config = start(
@@ -85,10 +97,12 @@ def nemos_own_bert():
     )
     config.add_lm_head = True
     tokenizer, batch = SimpleNamespace(vocab_size=VOCABULARY), default_collate(sentence_pairs())
+    bert = nemos_bert_class()
     with pytest.MonkeyPatch.context() as patch:  # what would ask for Transformer Engine or Apex
-        patch.setattr(NemoBert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
+        patch.setattr(bert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
         patch.setattr("megatron.core.models.bert.bert_lm_head.LNImpl", Norm)
-        model = NemoBert("huggingface", True, tokenizer, config, 2, encoder_block(config, 0), 48, LENGTH)
+        patch.setitem(bert.__init__.__globals__, "FusedLayerNorm", Norm)
+        model = bert("huggingface", True, tokenizer, config, 2, encoder_block(config, 0), 48, LENGTH)
     inputs = batch["text"], batch["padding_mask"], batch["types"], batch["labels"]
     plain = model(*inputs)["lm_loss"][batch["loss_mask"] > 0].mean()
     with FusedHead().on(model):

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import sys
 from argparse import Namespace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,17 +23,22 @@ class Entry(NamedTuple):
     function: str  # module.function
     needs: str = "torch"  # a package, or "gpu"
     ranks: int = 1
+    shape: tuple[int, int, int] | None = None  # of a head: tokens, hidden size, vocabulary
 
 
 CASES = {
     "cross_entropy": Entry("softmax.cross_entropy"),
     "cross_entropy_tp2": Entry("softmax.cross_entropy", ranks=2),
-    "linear_cross_entropy": Entry("softmax.linear_cross_entropy"),
-    "linear_cross_entropy_shard": Entry("softmax.linear_cross_entropy_shard", "gpu"),
-    "linear_cross_entropy_ignored": Entry("softmax.linear_cross_entropy_ignored"),
-    "linear_token_log_probs": Entry("softmax.linear_token_log_probs"),
-    "linear_long": Entry("softmax.linear_long"),
-    "sequence_log_probs": Entry("softmax.sequence_log_probs"),
+    "linear_cross_entropy": Entry("head.linear_cross_entropy"),
+    "linear_cross_entropy_2k": Entry("head.linear_cross_entropy", "gpu", shape=(2048, 4096, 131072)),
+    "linear_cross_entropy_32k": Entry("head.linear_cross_entropy", "gpu", shape=(32768, 2048, 151936)),
+    # One rank of Llama 3 at TP 4 and CP 2.
+    "linear_cross_entropy_shard": Entry("head.linear_cross_entropy", "gpu", shape=(4096, 4096, 32064)),
+    "linear_cross_entropy_ignored": Entry("head.linear_cross_entropy_ignored"),
+    "sum_over_tokens": Entry("head.sum_over_tokens"),
+    "linear_token_log_probs": Entry("head.linear_token_log_probs"),
+    "linear_long": Entry("head.linear_long"),
+    "sequence_log_probs": Entry("head.sequence_log_probs"),
     "hard_negative": Entry("ranking.hard_negative", "nemo"),
     "in_batch": Entry("ranking.in_batch", "nemo"),
     "in_batch_large": Entry("ranking.in_batch_large"),
@@ -52,10 +58,13 @@ def _missing(entry: Entry) -> str | None:
 
 
 def bench_rank(name: str, shrink: int, rounds: int) -> dict[str, Any]:
-    module, _, function = CASES[name].function.partition(".")
+    entry = CASES[name]
+    module, _, function = entry.function.partition(".")
     make = getattr(importlib.import_module(f"{__name__}.{module}"), function)
     if module == "training":  # NeMo sets up its own world, and the loop
         return make(shrink, rounds)
+    if entry.shape:
+        make = partial(make, shape=entry.shape)
     join_world()
     torch.manual_seed(0)
     return measure(make(local_device(), shrink), rounds, local_device())

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 MIB = 2**20
+_M_TRIM_THRESHOLD = -1  # from malloc.h
+_M_MMAP_MAX = -4
 Contender = Callable[[], Sequence[Tensor]]  # runs forward and backward, and returns the result and the gradients
 
 
@@ -28,6 +31,10 @@ class Case:
     tolerance: float = 1e-3
     prepare: Callable[[], object] = lambda: None  # before each run, for contenders that overwrite their input
     timed: bool = True
+
+    @property
+    def runs(self) -> dict[str, Callable[[], object]]:
+        return {**self.contenders, **self.floors}
 
 
 def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> Contender:
@@ -60,6 +67,17 @@ def peak_memory(device: torch.device) -> Iterator[list[float]]:
         result.append((_resident("VmHWM") - before) / MIB)
 
 
+def reuse_freed_memory() -> None:
+    """From now on malloc keeps what is freed, as a GPU's allocator does. Otherwise page faults would be timed.
+
+    Measure memory first: a heap that is never given back fragments, and so overstates the peak.
+    """
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)  # never
+
+
 def _milliseconds(run: Callable[[], object], device: torch.device) -> float:
     if dist.get_world_size() > 1:
         dist.barrier()
@@ -88,23 +106,27 @@ def _check_agreement(case: Case) -> None:
                 raise ValueError(f"{case.title}: {name} disagrees with nemo_distloss, by a relative {error:.1e}")
 
 
+def _median_times(case: Case, rounds: int, device: torch.device) -> dict[str, float]:
+    reuse_freed_memory()
+    times: dict[str, list[float]] = {name: [] for name in case.runs}
+    for _ in range(1 + rounds):
+        for name, run in case.runs.items():
+            case.prepare()
+            times[name].append(_milliseconds(run, device))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}  # the first round grows the heap
+
+
 def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Any]:
-    everyone: dict[str, Callable[[], object]] = {**case.contenders, **case.floors}
-    times: dict[str, list[float]] = {name: [] for name in everyone}
     if case.timed:
         _check_agreement(case)
-        for floor in case.floors.values():
-            floor()
-        for _ in range(rounds):
-            for name, run in everyone.items():
-                case.prepare()
-                times[name].append(_milliseconds(run, device))
-    rows = []
-    for name, run in everyone.items():
+    times = {}
+    peaks = {}
+    for name, run in case.runs.items():
         case.prepare()
         with peak_memory(device) as peak:
-            once = _milliseconds(run, device)
-        rows.append(
-            {"name": name, "ms": statistics.median(times[name] or [once]), "mib": peak[0], "floor": name in case.floors}
-        )
+            times[name] = _milliseconds(run, device)
+        peaks[name] = peak[0]
+    if case.timed:
+        times = _median_times(case, rounds, device)
+    rows = [{"name": name, "ms": times[name], "mib": peaks[name], "floor": name in case.floors} for name in case.runs]
     return {"title": case.title, "rows": rows, "gradients": sum(x.nbytes for x in case.gradients) / MIB}

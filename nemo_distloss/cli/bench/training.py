@@ -11,16 +11,17 @@ import fiddle
 import nemo_run as run
 import torch
 
-from nemo_distloss.cli.bench.measure import peak_memory
+from nemo_distloss.cli.bench.measure import peak_memory, reuse_freed_memory
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.recipes.config import load
 
 _NAMES = ("NeMo with DistLoss", "stock NeMo")
 _VOCABULARY = 50257
+_UNTIMED_STEPS = 6
 
 
 class _TakingTurns(DistLoss):
-    """Even steps are ours. The first two warm up, and the last two measure memory."""
+    """Even steps are ours. Two warm up, two measure memory, two grow the heap, and the rest are timed."""
 
     def on_train_start(self, *_: Any) -> None:
         self.times: list[float] = []
@@ -28,7 +29,9 @@ class _TakingTurns(DistLoss):
         self._block = ExitStack()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        if trainer.global_step >= trainer.max_steps - 2:
+        if trainer.global_step == 4:
+            reuse_freed_memory()
+        if trainer.global_step in (2, 3):
             self.peaks.append(self._block.enter_context(peak_memory(trainer.strategy.root_device)))
         self._start = time.perf_counter()
 
@@ -49,7 +52,9 @@ class _TakingTurns(DistLoss):
 def nemo_step(shrink: int, rounds: int) -> dict[str, Any]:
     length, width = max(8, 512 // shrink), max(32, 512 // shrink)
     sizes = f"model.hidden_size={width} model.ffn_hidden_size={3 * width} data.seq_length={length}"
-    recipe = build(load([*sizes.split(), "data.global_batch_size=4", f"trainer.max_steps={2 * rounds + 4}"]))
+    recipe = build(
+        load([*sizes.split(), "data.global_batch_size=4", f"trainer.max_steps={_UNTIMED_STEPS + 2 * rounds}"])
+    )
     recipe.data.tokenizer.size, recipe.data.validation_fraction = _VOCABULARY, 0
     recipe.model.config.cross_entropy_loss_fusion = torch.cuda.is_available()  # the faster variant on each
     recipe.trainer.callbacks, recipe.trainer.enable_checkpointing = [run.Config(_TakingTurns)], False
@@ -60,7 +65,7 @@ def nemo_step(shrink: int, rounds: int) -> dict[str, Any]:
     rows = [
         {
             "name": name,
-            "ms": statistics.median(turns.times[2 + turn : -2 : 2]),
+            "ms": statistics.median(turns.times[_UNTIMED_STEPS + turn :: 2]),
             "mib": turns.peaks[turn][0],
             "floor": False,
         }
