@@ -49,7 +49,21 @@ INLINE Floats at_least(Floats x, Floats floor) { return _mm512_max_ps(floor, x);
 INLINE Floats at_least(Floats x, Floats floor) { return _mm256_max_ps(floor, x); }
 #endif
 
-// 2^t for t <= 0: to 2e-7, or to 1e-4 if `kCoarse`. It is exactly 0 from -127 down, and NaN comes through.
+// 2^t for t <= 0: to 2e-7, or to 1e-4 if `kCoarse`. It is exactly 0 from -150 down, and NaN comes through.
+#if defined(__AVX512DQ__)  // one instruction takes the fraction, and one applies the whole part
+template <bool kCoarse = false>
+INLINE Floats exp2_of(Floats t) {
+  const Floats f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // t - floor(t), or 0 for -inf
+  Floats slope;
+  if constexpr (kCoarse) {
+    slope = (f * 7.70666438e-2f + 2.27645426e-1f) * f + 6.95116689e-1f;
+  } else {
+    slope = (f * 1.86713166e-3f + 9.01702695e-3f) * f + 5.57999155e-2f;
+    slope = (slope * f + 2.40164449e-1f) * f + 6.93151312e-1f;
+  }
+  return _mm512_scalef_ps(slope * f + 1.0f, t);
+}
+#else
 template <bool kCoarse = false>
 INLINE Floats exp2_of(Floats t) {
   constexpr float kRound = 12582912.0f + 127;  // adding it leaves round(t) + 127 in the low bits
@@ -60,6 +74,7 @@ INLINE Floats exp2_of(Floats t) {
   const Floats high = (f * 1.32647275e-3f + 9.67151299e-3f) * square + (f * 5.55073358e-2f + 2.40222424e-1f);
   return power * (high * square + (f * 6.93147004e-1f + 1.0f));
 }
+#endif
 
 template <bool kCoarse = false, class Real>
 INLINE Real exp2_of(Real t) {
