@@ -57,7 +57,7 @@ class _ChunkRunner:
         self.hidden = inputs.hidden
         self.formula = formula
         self.early = _new_gradients(call, inputs, foreseen)
-        self.projection = call.projection(inputs, stores_logits=True)
+        self.projection = call.projection(inputs)
         self.logits = self.projection.new_storage(call.plan.chunk_rows)
 
     @torch.no_grad()

@@ -42,7 +42,6 @@ class Tile(NamedTuple):
     columns: int
 
 
-# A CPU's product passes over its result several times, and the softmax follows. That is faster within the cache.
 _CPU_TILE = Tile(rows=4096, columns=1024)
 
 
@@ -88,8 +87,7 @@ class Plan:
     schedule: Schedule  # never "auto"
     rows: int
     chunk_rows: int
-    stored_tile: Tile  # where the logits are held until their gradient is known
-    transient_tile: Tile  # where each tile replaces the last
+    tile: Tile  # for logits that are not stored
     nbytes: int  # about how much the schedule holds beyond the gradients
 
 
@@ -106,16 +104,15 @@ def make_plan(work: Workload, options: HeadOptions) -> Plan:
     wide_row_bytes = work.hidden_size * stat_dtype(work.dtype).itemsize
     chunk_size = options.chunk_size or _default_chunk_size(row_bytes, work.device)
     chunk_rows = spans(work.rows, chunk_size)[0].stop
-    stored_tile = _CPU_TILE if work.device.type == "cpu" else Tile(max(1, work.rows), work.columns)
-    transient_tile = _transient_tile(work, chunk_size)
-    tile_bytes = transient_tile.rows * transient_tile.columns * work.dtype.itemsize
+    tile = _tile(work, chunk_size)
+    tile_bytes = tile.rows * tile.columns * work.dtype.itemsize
     nbytes = {
         "keep": work.rows * row_bytes,
         "chunk": chunk_rows * row_bytes + work.copies_weight_grad * work.columns * wide_row_bytes,
         "recompute": tile_bytes + work.rows * wide_row_bytes,
     }
     schedule = _choose(work, options, keep_is_smaller=nbytes["keep"] <= nbytes["chunk"])
-    return Plan(schedule, work.rows, max(1, chunk_rows), stored_tile, transient_tile, nbytes[schedule])
+    return Plan(schedule, work.rows, max(1, chunk_rows), tile, nbytes[schedule])
 
 
 def _choose(work: Workload, options: HeadOptions, keep_is_smaller: bool) -> Schedule:
@@ -143,7 +140,7 @@ def _default_chunk_size(row_bytes: int, device: torch.device) -> int:
     return min(_MAX_CHUNK_ROWS, max(ALIGN, rows // ALIGN * ALIGN))
 
 
-def _transient_tile(work: Workload, chunk_size: int) -> Tile:
+def _tile(work: Workload, chunk_size: int) -> Tile:
     """A slab of columns with no more logits than a chunk has."""
     on_cpu = work.device.type == "cpu"
     limit = chunk_size * work.columns

@@ -1,6 +1,7 @@
 """The fused head's matrix products, a tile of logits at a time.
 
-Shapes: R rows; H hidden size; V real columns on this rank. A slab is a range of columns.
+Shapes: R rows; H hidden size; V real columns on this rank. A block is a range of rows, and a slab a range
+of columns. They meet in a tile.
 """
 
 from dataclasses import dataclass
@@ -29,8 +30,8 @@ class Gradients:
 class Projection:
     """``hidden @ weight.T + bias`` and its gradients, for ``hidden`` of ``[R, H]`` in the products' dtype.
 
-    The methods take ``stored``, from ``new_storage``, to hold the logits from one to the other.
-    Without it, each makes the logits that it needs in one tile's worth of memory.
+    The methods take ``stored``, from ``new_storage``, to hold all the logits from one to the other.
+    Without it, each makes the logits that it needs in one ``tile``'s worth of memory.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, softmax: Softmax, dtype: torch.dtype, tile: Tile) -> None:
@@ -38,19 +39,18 @@ class Projection:
         self.weight = weight[: self.spec.valid].to(dtype)
         self.bias = None if bias is None else bias[: self.spec.valid].to(dtype)
         self.tile = tile
-        self.slabs = spans(self.spec.valid, tile.columns)
 
-    def new_storage(self, rows: int) -> Tensor:
-        """``[slabs, rows, columns]``, so that each tile is dense and its rows are aligned."""
-        return self.weight.new_empty(len(self.slabs), rows, round_up(self.slabs[0].stop, ALIGN))
+    def new_storage(self, rows: int, columns: int | None = None) -> Tensor:
+        """Memory for logits, with aligned rows."""
+        return self.weight.new_empty(rows, round_up(columns or self.spec.valid, ALIGN))
 
-    def _tiles(self, stored: Tensor | None, blocks: list[slice]) -> list[list[Tensor]]:
-        """For each block of rows, the memory for each slab's logits."""
-        widths = [slab.stop - slab.start for slab in self.slabs]
+    def _cut(self, rows: int, stored: Tensor | None) -> tuple[list[slice], list[slice], Tensor]:
+        """The blocks, the slabs, and the memory in which each tile replaces the last."""
         if stored is not None:
-            return [[stored[index, block, :width] for index, width in enumerate(widths)] for block in blocks]
-        buffer = self.weight.new_empty(blocks[0].stop, round_up(widths[0], ALIGN))
-        return [[buffer[: block.stop - block.start, :width] for width in widths] for block in blocks]
+            return [slice(0, rows)], [slice(0, self.spec.valid)], stored
+        blocks = spans(rows, self.tile.rows)
+        slabs = spans(self.spec.valid, self.tile.columns)
+        return blocks, slabs, self.new_storage(blocks[0].stop, slabs[0].stop)
 
     def _spec(self, slab: slice) -> RowSpec:
         return self.spec._replace(start=self.spec.start + slab.start, valid=slab.stop - slab.start)
@@ -63,11 +63,12 @@ class Projection:
 
     def stats(self, hidden: Tensor, labels: Tensor, stored: Tensor | None = None) -> Tensor:
         """The statistics of this rank's columns."""
-        blocks = spans(len(hidden), self.tile.rows)
+        blocks, slabs, memory = self._cut(len(hidden), stored)
         merged = []
-        for block, tiles in zip(blocks, self._tiles(stored, blocks), strict=True):
+        for block in blocks:
             parts = []
-            for slab, logits in zip(self.slabs, tiles, strict=True):
+            for slab in slabs:
+                logits = _corner(memory, block, slab)
                 self._make_logits(hidden[block], slab, logits)
                 parts.append(ops.row_stats(logits, labels[block], *self._spec(slab)))
             merged.append(parts[0] if len(parts) == 1 else merge_stats(torch.stack(parts), self.spec.scale))
@@ -77,23 +78,26 @@ class Projection:
         self, hidden: Tensor, labels: Tensor, factors: Tensor, grads: Gradients, stored: Tensor | None = None
     ) -> None:
         """Turn each tile into its gradient, in place, and write what follows from it to ``grads``."""
-        blocks = spans(len(hidden), self.tile.rows)
-        tiles = self._tiles(stored, blocks)
-        hidden_grad = _Sum(grads.hidden, terms=len(self.slabs), add=False)
-        for index, slab in enumerate(self.slabs):
+        blocks, slabs, memory = self._cut(len(hidden), stored)
+        hidden_grad = _Sum(grads.hidden, terms=len(slabs), add=False)
+        for slab in slabs:
             target = None if grads.weight is None else grads.weight[slab]
             weight_grad = _Sum(target, terms=len(blocks), add=grads.add_to_weight)
-            for block, block_tiles in zip(blocks, tiles, strict=True):
-                tile = block_tiles[index]
+            for block in blocks:
+                tile = _corner(memory, block, slab)
                 if stored is None:
                     self._make_logits(hidden[block], slab, tile)
                 ops.row_grad_(tile, labels[block], factors[block], *self._spec(slab))
-                hidden_grad.add_product(tile, self.weight[slab], first=index == 0, rows=block)
+                hidden_grad.add_product(tile, self.weight[slab], first=slab.start == 0, rows=block)
                 weight_grad.add_product(tile.T, hidden[block], first=block.start == 0)
                 if grads.bias is not None:
                     grads.bias[slab] += tile.sum(0, dtype=grads.bias.dtype)
             weight_grad.finish()
         hidden_grad.finish()
+
+
+def _corner(memory: Tensor, block: slice, slab: slice) -> Tensor:
+    return memory[: block.stop - block.start, : slab.stop - slab.start]
 
 
 class _Sum:

@@ -46,9 +46,8 @@ class HeadCall:
     dtype: torch.dtype  # of the products
     sink: GradientSink | None
 
-    def projection(self, inputs: Inputs, stores_logits: bool) -> Projection:
-        tile = self.plan.stored_tile if stores_logits else self.plan.transient_tile
-        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, tile)
+    def projection(self, inputs: Inputs) -> Projection:
+        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, self.plan.tile)
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
@@ -74,7 +73,7 @@ def input_grads(
     target = weight_grad if call.sink is None else call.sink.buffer
     with call.rows.writing(hidden_grad) as rows_grad:
         grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
-        projection = call.projection(inputs, stores_logits=logits is not None)
+        projection = call.projection(inputs)
         projection.backward(call.rows.read(hidden, call.dtype), call.rows.labels, factors, grads, logits)
     return hidden_grad, weight_grad, bias_grad
 
@@ -84,7 +83,7 @@ class _Summarize(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Any:
         rows = call.rows
         keep = call.plan.schedule == "keep"
-        projection = call.projection(Inputs(hidden, weight, bias), stores_logits=keep)
+        projection = call.projection(Inputs(hidden, weight, bias))
         logits = projection.new_storage(len(rows)) if keep else None
         stats = projection.stats(rows.read(hidden, call.dtype), rows.labels, logits)
         stats, summary = call.softmax.finish(stats, rows.labels)
