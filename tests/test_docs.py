@@ -43,4 +43,4 @@ def test_every_config_key_is_documented():
 
 
 def test_the_docs_show_the_loss_that_the_tests_run():
-    assert (ROOT / "examples/focal_loss.py").read_text().partition("class ")[2] in (ROOT / "docs/losses.md").read_text()
+    assert (ROOT / "examples/focal_loss.py").read_text().partition("def ")[2] in (ROOT / "docs/losses.md").read_text()

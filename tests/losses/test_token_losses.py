@@ -3,7 +3,13 @@ import math
 import pytest
 import torch
 
-from nemo_distloss.losses import BertLoss, MaskedTokenLoss, masked_token_with_zero, sentence_order_prediction_loss
+from nemo_distloss.losses import (
+    BertLoss,
+    MaskedTokenLoss,
+    masked_token_with_zero,
+    sentence_order_prediction_loss,
+    sequence_sums,
+)
 from tests.dense import assert_near, leaf
 
 
@@ -26,11 +32,21 @@ def test_nothing_counts():
 
 
 @pytest.mark.parametrize(("average", "expected"), [("token", 1.75), ("sequence", 2.5)])
-def test_packed_sequences_in_nemos_format(average, expected):
+@pytest.mark.parametrize("filler", [-1, 6])
+def test_packed_sequences_in_nemos_format(average, expected, filler):
     loss, batch = MaskedTokenLoss(average=average), {"loss_mask": torch.tensor([[1, 0, 1, 1, 1, 0]])}
-    batch["cu_seqlens"] = torch.tensor([[0, 2, 5, 6, -1]])
+    batch["cu_seqlens"] = torch.tensor([[0, 2, 5, 6, filler]])
     terms = loss.terms(batch, torch.tensor([[4.0, 7, 1, 1, 1, 7]]))
     assert_near(terms["lm_loss"] / loss.counts(batch)["lm_loss"], expected)
+
+
+@pytest.mark.parametrize(("on_the_host", "sequences"), [({}, 4), ({"cu_seqlens_argmin": torch.tensor([[4]])}, 3)])
+def test_packed_sequences_need_no_wait_for_the_device(on_the_host, sequences):
+    """A meta tensor has no values, so whatever would wait for a GPU raises."""
+    with torch.device("meta"):
+        batch = {"loss_mask": torch.ones(1, 6), "cu_seqlens": torch.tensor([[0, 2, 5, 6, -1]]), **on_the_host}
+    assert sequence_sums(batch["loss_mask"], batch).shape == (sequences,)
+    assert MaskedTokenLoss(average="sequence").terms(batch, batch["loss_mask"])["lm_loss"].is_meta
 
 
 def test_what_a_loss_cannot_do_is_named():

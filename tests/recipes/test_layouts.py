@@ -45,8 +45,9 @@ def test_layouts_agree(megatron_ranks, tmp_path, recipe, layouts):
         ("recipe=moe model.dropout=0.2 trainer.precision=bf16", "", ""),
         ("recipe=moe", "parallel.dp=2 parallel.ep=2", ""),
         ("recipe=dpo", "parallel.tp=2", "parallel.dp=2 data.packed=true"),
+        ("recipe=gpt", "loss.schedule=chunk loss.chunk_size=16", "loss.schedule=recompute loss.skip_ignored=false"),
     ],
-    ids=["dropout", "moe", "dpo"],
+    ids=["dropout", "moe", "dpo", "schedule"],
 )
 def test_resuming_gives_the_uninterrupted_run(megatron_ranks, tmp_path, recipe, first, then):
     expected = train(megatron_ranks, tmp_path / "whole", f"{recipe} trainer.max_steps=5")

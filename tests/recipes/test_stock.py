@@ -68,7 +68,8 @@ def finetune(folder):
 
 
 def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
-    logged = megatron_ranks(1, pretrain, "llama3_8b", "trainer.callbacks+=[distloss]", tmp_path)[0]
+    words = "trainer.callbacks+=[distloss(schedule=chunk,chunk_size=8)]"
+    logged = megatron_ranks(1, pretrain, "llama3_8b", words, tmp_path)[0]
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)  # of the real vocabulary, not the padded 384
     for name in ("training", "validation"):
         rows = (json.dumps({"input": f"{n}+{n}=", "output": str(2 * n)}) for n in range(60))
