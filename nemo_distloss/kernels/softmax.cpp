@@ -135,6 +135,7 @@ void grad_of_row(const Problem& p, int64_t row) {
     for (int64_t i = 0; i < body; i += kStep) {
       Floats first, second;
       __builtin_prefetch(x + i + kBlock);
+      __builtin_prefetch(out + i + kBlock, 1);  // a store first reads its line
       M::load(x + i, first, second);
       M::store(out + i, gradient(first, c), gradient(second, c));
     }
