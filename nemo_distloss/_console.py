@@ -14,17 +14,25 @@ _logger = logging.getLogger("nemo_distloss")
 _terminal: list[TextIO] = []  # while diverted: the real standard output and error
 
 
-def note(message: str, level: int = logging.INFO) -> None:
-    """Log a line from the library. Of the ranks in one pipeline stage, only the first speaks."""
+def _is_first_of_stage() -> bool:
     state = sys.modules.get("megatron.core.parallel_state")
     if state and state.model_parallel_is_initialized():
-        first = not state.get_tensor_and_data_parallel_group(with_context_parallel=True).rank()
-    else:
-        first = is_first_rank()
-    if first:
-        _logger.log(level, message)
+        return not state.get_tensor_and_data_parallel_group(with_context_parallel=True).rank()
+    return is_first_rank()
+
+
+def note(message: str) -> None:
+    """Print a line from the library, once for a pipeline stage. NeMo and Megatron would drop a log line of INFO."""
+    if _is_first_of_stage():
+        print(message, file=terminal(), flush=True)
+
+
+def warn(message: str) -> None:
+    """Log a warning, once for a pipeline stage."""
+    if _is_first_of_stage():
+        _logger.warning(message)
         if _terminal:
-            print(message, file=_terminal[0], flush=True)
+            print(message, file=terminal(), flush=True)
 
 
 def terminal() -> TextIO:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, Literal
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
 
-from nemo_distloss._console import note
+from nemo_distloss._console import note, warn
 from nemo_distloss.kernels.interface import Summary
 from nemo_distloss.megatron.instances import data_parallel_wrapper, language_model, overridden
 from nemo_distloss.megatron.main_grad import MainGrad, has_main_grad
@@ -78,17 +77,17 @@ class FusedHead:
     def _skips_rows(self) -> bool:
         return bool(self.fused) and self.options.skip_ignored
 
-    def _say_once(self, topic: str, message: str, level: int) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            note(message, level)
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
 
     def _report(self, plan: Plan) -> None:
-        message = (
-            f"The fused head uses schedule={plan.schedule!r}: {plan.nbytes / 2**20:,.1f} MiB beyond the gradients, "
-            f"for {plan.rows:,} tokens."
-        )
-        self._say_once(plan.schedule, message, logging.INFO)
+        if self._is_new(plan.schedule):
+            note(
+                f"The fused head uses schedule={plan.schedule!r}: "
+                f"{plan.nbytes / 2**20:,.1f} MiB beyond the gradients, for {plan.rows:,} tokens."
+            )
 
     def _decline(self, reason: str) -> None:
         """Work from the logits, unless the user has asked for something that only the fused head gives."""
@@ -96,7 +95,8 @@ class FusedHead:
             raise ValueError(f"fused_head=True is not possible here: {reason}")
         if self.options.schedule != "auto" or self.options.chunk_size is not None:
             raise ValueError(f"schedule and chunk_size need the fused head, which is not possible here: {reason}")
-        self._say_once("logits", f"The loss works from the logits, without the fused head: {reason}.", logging.WARNING)
+        if self._is_new("logits"):
+            warn(f"The loss works from the logits, without the fused head: {reason}.")
 
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from nemo.lightning import io, megatron_parallel
 from torch import Tensor
 
 from nemo_distloss._checks import check_choice
-from nemo_distloss._console import note
+from nemo_distloss._console import warn
 from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss, RankingLoss
 from nemo_distloss.losses.loss import Batch
@@ -202,7 +201,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
     def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
         if self._differs_from_nemo and resolve("auto", "dp") is not None:
             self._differs_from_nemo = False
-            note("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.", logging.WARNING)
+            warn("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.")
         return super().forward(batch, forward_out)
 
     def for_validation(self) -> Reduction:

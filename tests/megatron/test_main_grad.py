@@ -1,6 +1,7 @@
 """The fused head adds straight into the ``main_grad`` of Megatron's DDP."""
 
-import logging
+from contextlib import redirect_stdout
+from io import StringIO
 from types import SimpleNamespace
 
 import pytest
@@ -170,13 +171,12 @@ def test_backward_checks_what_forward_added(megatron_ranks):
 
 def what_a_step_says_and_waits_for():
     _, model = gpt_in_ddp()
-    lines, logger = [], logging.getLogger("nemo_distloss")
     step, batches = ForwardStep(vocab_size=VOCABULARY, num_microbatches=4, chunk_size=1), micro_batches()
-    with pytest.MonkeyPatch.context() as patch, Costs() as found:
-        patch.setattr(logger, "log", lambda _, line: lines.append(line))
+    with redirect_stdout(StringIO()) as said, Costs() as found:
         run_schedule(step, model, iter(batches), 4, 2)
     rows = batches[0]["loss_mask"].sum()
-    assert lines == [f"The fused head uses schedule='chunk': 0.0 MiB beyond the gradients, for {rows} tokens."]
+    line = f"The fused head uses schedule='chunk': 0.0 MiB beyond the gradients, for {rows} tokens."
+    assert said.getvalue().splitlines() == [line]
     assert "nonzero" not in found.operators
 
 

@@ -67,9 +67,15 @@ def finetune(folder):
     return finish(recipe)
 
 
+def with_printed_text(function, *args):
+    with contextlib.redirect_stdout(StringIO()) as printed:
+        return function(*args), printed.getvalue()
+
+
 def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
     words = "trainer.callbacks+=[distloss(schedule=chunk,chunk_size=8)]"
-    logged = megatron_ranks(1, pretrain, "llama3_8b", words, tmp_path)[0]
+    logged, printed = megatron_ranks(1, with_printed_text, pretrain, "llama3_8b", words, tmp_path)[0]
+    assert printed.count("The fused head uses schedule='chunk'") == 1
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)  # of the real vocabulary, not the padded 384
     for name in ("training", "validation"):
         rows = (json.dumps({"input": f"{n}+{n}=", "output": str(2 * n)}) for n in range(60))
