@@ -12,13 +12,15 @@ def local_device() -> torch.device:
     return torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def join_world(alone: bool = False) -> None:
+def world_store() -> dist.Store | None:
+    """Where the ranks meet. ``None`` is torchrun's."""
+    if dist.is_torchelastic_launched():
+        return None
+    return loopback_store(*(int(os.environ[name]) for name in ("MASTER_PORT", "RANK", "WORLD_SIZE")))
+
+
+def join_world(store: dist.Store | None, alone: bool = False) -> None:
     rank, size = (0, 1) if alone else (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    store: dist.Store | None = None  # torchrun's
-    if alone:
-        store = dist.HashStore()
-    elif not dist.is_torchelastic_launched():
-        store = loopback_store(int(os.environ["MASTER_PORT"]), rank, size)
     if torch.cuda.is_available():
         torch.cuda.set_device(local_device())
         torch.set_float32_matmul_precision("highest")  # some containers switch TF32 on

@@ -16,7 +16,7 @@ from nemo_distloss._checks import check_choice, check_count
 from nemo_distloss.cli.bench.measure import measure
 from nemo_distloss.cli.launch import launch
 from nemo_distloss.cli.table import describe, table
-from nemo_distloss.cli.world import join_world, local_device
+from nemo_distloss.cli.world import join_world, local_device, world_store
 
 
 class Entry(NamedTuple):
@@ -65,7 +65,7 @@ def bench_rank(name: str, shrink: int, rounds: int) -> dict[str, Any]:
         return make(shrink, rounds)
     if entry.shape:
         make = partial(make, shape=entry.shape)
-    join_world()
+    join_world(world_store())
     torch.manual_seed(0)
     return measure(make(local_device(), shrink), rounds, local_device())
 

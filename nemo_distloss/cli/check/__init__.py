@@ -12,13 +12,13 @@ from nemo_distloss.cli.check.layout import Layout
 from nemo_distloss.cli.check.ops import check_ops
 from nemo_distloss.cli.launch import is_a_rank, launch
 from nemo_distloss.cli.table import describe, table
-from nemo_distloss.cli.world import join_world, leave_world, local_device
+from nemo_distloss.cli.world import join_world, leave_world, local_device, world_store
 
 
 def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool) -> dict[str, Any]:
     layout, device = Layout(**sizes), local_device()
     if loss is None:
-        join_world()
+        join_world(world_store())
         rows, verdict = check_ops(layout, device), None
     else:
         from nemo_distloss.cli.check.schedule import check_loss

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from nemo_distloss import cpu
 from nemo_distloss.cli.check.layout import Layout, Row, error
-from nemo_distloss.cli.world import join_world, leave_world
+from nemo_distloss.cli.world import join_world, leave_world, world_store
 from nemo_distloss.cpu.specs import gpt_block
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron import FusedHead
@@ -142,12 +142,13 @@ def check_loss(path: str, layout: Layout, per_token: bool, callback: bool) -> tu
     if not torch.cuda.is_available():
         cpu.enable()
     trial, results = _Trial(path, layout, per_token, callback), {}
-    join_world(alone=True)
+    store = world_store()  # first, or a socket of the lone world might take its port
+    join_world(dist.HashStore(), alone=True)
     parallel_state.initialize_model_parallel()
     references = {even: trial.step(Layout(), trial.rows, even) for even in (True, False)}
     parallel_state.destroy_model_parallel()
     leave_world()
-    join_world()
+    join_world(store)
     parallel_state.initialize_model_parallel(layout.tp, layout.pp, context_parallel_size=layout.cp)
     for even, (true_value, true_pieces) in references.items():
         (value, found), whole = trial.step(layout, 1, even), {(p.key, p.place): p.data for p in true_pieces}
