@@ -12,8 +12,8 @@ from nemo_distloss.losses.loss import Batch
 def packed_boundaries(batch: Batch) -> Tensor | None:
     """The batch's ``cu_seqlens``, without the leading dimension and the trailing -1s that NeMo gives it.
 
-    On a GPU, counting the -1s would be a wait. NeMo's ``cu_seqlens_argmin`` has their place on the host, and our
-    step drivers cut them off beforehand. Any that are left become empty sequences.
+    On a GPU, counting the -1s would be a wait. So their place is read from NeMo's ``cu_seqlens_argmin`` on the host,
+    which ``Objective`` adds to a batch that lacks it. Without it they become empty sequences.
     """
     boundaries = batch.get("cu_seqlens")
     if boundaries is None:
@@ -23,10 +23,14 @@ def packed_boundaries(batch: Batch) -> Tensor | None:
     if boundaries.is_cpu:
         return boundaries[boundaries >= 0]
     boundaries = boundaries.flatten()
-    end = batch.get("cu_seqlens_argmin")
-    if isinstance(end, Tensor) and end.is_cpu and int(end):
-        boundaries = boundaries[: int(end)]
+    if has_boundary_count(batch):
+        return boundaries[: int(batch["cu_seqlens_argmin"]) or None]  # without a -1, the least is the first
     return torch.where(boundaries < 0, boundaries.max(), boundaries)
+
+
+def has_boundary_count(batch: Batch) -> bool:
+    count = batch.get("cu_seqlens_argmin")
+    return isinstance(count, Tensor) and count.is_cpu
 
 
 def _offsets(values: Tensor, batch: Batch) -> Tensor | None:

@@ -1,6 +1,5 @@
 """Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and packing."""
 
-from collections import ChainMap
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
 from nemo_distloss.losses.loss import Batch
-from nemo_distloss.losses.sequences import packed_boundaries
+from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries
 from nemo_distloss.megatron.moe_padding import routing_without
 
 _NEVER_PER_TOKEN = ("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask")
@@ -26,7 +25,7 @@ def this_ranks_part(batch: Batch) -> dict[str, Any]:
         keys = ("tokens", "labels", "input_ids")
         tokens = next(batch[key] for key in keys if batch.get(key) is not None)
         (rows, length), ranks = tokens.shape[:2], size_of(group)
-        boundaries = packed_boundaries(batch)
+        boundaries = packed_boundaries(with_boundary_count(batch))
         if boundaries is not None:
             boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(ranks))
         positions = local_positions(length, rank_in(group), ranks, tokens.device, cu_seqlens=boundaries)
@@ -41,26 +40,23 @@ def this_ranks_part(batch: Batch) -> dict[str, Any]:
     return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in part.items()}
 
 
-def without_boundary_padding(batch: Batch, original: Batch | None = None) -> Batch:
-    """The batch without the -1s at the end of ``cu_seqlens``, so that no loss has to wait for their number.
+def with_boundary_count(batch: Batch, original: Batch | None = None) -> Batch:
+    """The batch with NeMo's ``cu_seqlens_argmin`` on the host, where ``packed_boundaries`` needs it.
 
-    They are counted in ``original``, if that has them too: it is the same batch, but still on the host.
+    Counting is a wait, unless ``original`` has the same boundaries, as the data loader gave them.
     """
     boundaries = batch.get("cu_seqlens")
-    if boundaries is None:
+    if boundaries is None or boundaries.is_cpu or has_boundary_count(batch):
         return batch
     source = (original or {}).get("cu_seqlens")
     if source is None or source.shape != boundaries.shape:
         source = boundaries
-    real = int((source >= 0).sum())
-    if real == boundaries.numel():
-        return batch
-    return ChainMap({"cu_seqlens": boundaries[..., :real]}, batch)  # type: ignore[arg-type]  # forward may add keys
+    return {**batch, "cu_seqlens_argmin": (source >= 0).sum(-1, keepdim=True).cpu()}
 
 
 def gpt_forward(model: Any, batch: Batch, **options: Any) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
-    if (boundaries := packed_boundaries(without_boundary_padding(batch))) is not None:
+    if (boundaries := packed_boundaries(with_boundary_count(batch))) is not None:
         boundaries = boundaries.int()
         longest = int(boundaries.diff().max())
         options["packed_seq_params"] = PackedSeqParams(

@@ -9,7 +9,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 
 from nemo_distloss.losses.loss import Batch, Loss
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
-from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, without_boundary_padding
+from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.objective import Objective
@@ -17,7 +17,8 @@ from nemo_distloss.vocab.plan import Schedule
 
 
 def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
-    return this_ranks_part(next(data_iterator))
+    whole = next(data_iterator)
+    return with_boundary_count(this_ranks_part(whole), whole)
 
 
 def _gpt_forward(model: Any, batch: Batch) -> Any:
@@ -60,13 +61,8 @@ class ForwardStep:
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
         self._num_microbatches, self._get_batch, self._forward = num_microbatches, get_batch, forward
-        self._drawn: deque[tuple[Batch, Batch]] = deque()
+        self._drawn: deque[Batch] = deque()
         self._counted = self._run = 0  # micro-batches of the current step
-
-    def _draw(self, data_iterator: Any) -> tuple[Batch, Batch]:
-        """The next micro-batch, for the model and for the loss."""
-        batch = self._get_batch(data_iterator)
-        return batch, without_boundary_padding(batch)
 
     def _start_step(self, model: Any) -> None:
         counted, run, self._counted, self._run = self._counted, self._run, 0, 0
@@ -82,19 +78,17 @@ class ForwardStep:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
-        if not core.post_process:
-            batch = loss_batch = self._get_batch(data_iterator)
-        elif not core.training:
-            batch, loss_batch = self._draw(data_iterator)
+        if not (core.post_process and core.training):
+            batch = self._get_batch(data_iterator)
         else:
             if not self._drawn:
                 if hasattr(type(model), "set_is_first_microbatch"):  # which the schedule calls as a step starts
                     vars(model)["set_is_first_microbatch"] = partial(self._start_step, model)
                 self._counted = self._num_microbatches or get_num_microbatches()
-                self._drawn.extend([self._draw(data_iterator) for _ in range(self._counted)])
-                self.objective._count_ahead([drawn[1] for drawn in self._drawn], core.config, self._head._skips_rows)
-            batch, loss_batch = self._drawn.popleft()
+                self._drawn.extend([self._get_batch(data_iterator) for _ in range(self._counted)])
+                self.objective._count_ahead(self._drawn, core.config, self._head._skips_rows)
+            batch = self._drawn.popleft()
             self._run += 1
         with self._head.on(model):
             output = self._forward(model, batch)
-        return output, partial(self.objective.loss_func, loss_batch, config=core.config)
+        return output, partial(self.objective.loss_func, batch, config=core.config)

@@ -24,6 +24,7 @@ from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.losses.loss import Batch, HeadUse, Loss
+from nemo_distloss.megatron.batch import with_boundary_count
 from nemo_distloss.megatron.instances import overridden
 from nemo_distloss.vocab.head import nonzero
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
@@ -84,7 +85,7 @@ class Objective:
         """Count this rank's micro-batches of the coming step. One all-reduce over DP and CP."""
         rows: list[Tensor] = []
         terms: list[str] = []
-        for batch in batches:
+        for batch in map(with_boundary_count, batches):
             tokens = self._tokens(batch, config)
             counts = self._counts(batch, tokens.device)
             if rows and list(counts) != terms:
@@ -147,7 +148,7 @@ class Objective:
         step = self._step
         forecast = self._forecast(step, step.head_use, config) if step and step.head_use else Forecast()
         with _forecasting(output, forecast):
-            sums, counts, report = self._evaluate(batch, output)
+            sums, counts, report = self._evaluate(with_boundary_count(batch), output)
         per_token = getattr(config, "calculate_per_token_loss", False)
         if step is None:
             return (*self._uncounted(batch, sums, counts, config), report)

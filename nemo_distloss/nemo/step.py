@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from nemo.utils.megatron_utils import get_iterator_k_split
 
 from nemo_distloss.losses.loss import Batch
-from nemo_distloss.megatron.batch import this_ranks_part, without_boundary_padding
+from nemo_distloss.megatron.batch import this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.nemo.reductions import Reduction
 
@@ -25,7 +25,7 @@ def _for_the_loss(batch: Batch, item: Any, keys: tuple[str, ...]) -> Batch:
         shapes = ("tokens", "labels", "input_ids", "cu_seqlens")
         part = this_ranks_part({key: whole[key] for key in (*lost, *shapes) if key in whole})
         batch = {**batch, **{key: part[key] for key in lost}}
-    return without_boundary_padding(batch, whole)
+    return with_boundary_count(batch, whole)
 
 
 def _on_last_stage() -> bool:

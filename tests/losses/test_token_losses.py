@@ -40,12 +40,16 @@ def test_packed_sequences_in_nemos_format(average, expected, filler):
     assert_near(terms["lm_loss"] / loss.counts(batch)["lm_loss"], expected)
 
 
-@pytest.mark.parametrize(("on_the_host", "sequences"), [({}, 4), ({"cu_seqlens_argmin": torch.tensor([[4]])}, 3)])
-def test_packed_sequences_need_no_wait_for_the_device(on_the_host, sequences):
+@pytest.mark.parametrize("padding", [[], [-1], [-1, -1]])
+def test_packed_sequences_need_no_wait_for_the_device(padding):
     """A meta tensor has no values, so whatever would wait for a GPU raises."""
-    with torch.device("meta"):
-        batch = {"loss_mask": torch.ones(1, 6), "cu_seqlens": torch.tensor([[0, 2, 5, 6, -1]]), **on_the_host}
-    assert sequence_sums(batch["loss_mask"], batch).shape == (sequences,)
+    boundaries = torch.tensor([[0, 2, 5, 6, *padding]])
+    batch = {
+        "loss_mask": torch.ones(1, 6, device="meta"),
+        "cu_seqlens": boundaries.to("meta"),
+        "cu_seqlens_argmin": boundaries.argmin(1, keepdim=True),
+    }
+    assert sequence_sums(batch["loss_mask"], batch).shape == (3,)
     assert MaskedTokenLoss(average="sequence").terms(batch, batch["loss_mask"])["lm_loss"].is_meta
 
 

@@ -14,8 +14,9 @@ from tests.megatron.harness import LENGTH, VOCABULARY, gpt, gpt_in_ddp, run_sche
 # isort: split
 from megatron.core import parallel_state
 
-from nemo_distloss.losses import MaskedTokenLoss
+from nemo_distloss.losses import MaskedTokenLoss, sequence_sums
 from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
+from nemo_distloss.megatron.batch import with_boundary_count
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
 from tests.parity import SCHEDULES, copies, errors, gradients, layout_id
@@ -145,3 +146,23 @@ assert "nemo" not in sys.modules
         "step 40"
         in subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE, text=True).stdout
     )
+
+
+def packed_batch_as_the_loss_sees_it():
+    _, model = gpt_in_ddp()
+    whole = text(1) | {"cu_seqlens": torch.tensor([[0, 6, LENGTH, -1, -1]])}
+    seen = []
+
+    class Watching(MaskedTokenLoss):
+        def terms(self, batch, output):
+            seen.append(batch["cu_seqlens"].tolist())
+            return super().terms(batch, output)
+
+    run_schedule(ForwardStep(Watching(), num_microbatches=1), model, iter([whole]), 1, 1)
+    assert seen == [whole["cu_seqlens"].tolist()]
+    on_device = with_boundary_count({key: value.to("meta") for key, value in whole.items()}, whole)
+    assert sequence_sums(on_device["loss_mask"], on_device).shape == (2,)
+
+
+def test_a_packed_batch_keeps_its_padding_and_needs_no_wait(megatron_ranks):
+    megatron_ranks(1, packed_batch_as_the_loss_sees_it)
