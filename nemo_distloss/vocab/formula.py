@@ -48,10 +48,14 @@ def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tens
     """A user's ``formula`` as a ``SumFormula``. It never sees a row that does not count, which may hold a NaN."""
     index = _rows_that_count(counts)
     seen = counts[index]
-    entropy = None if rows.entropy is None else rows.entropy[index]
-    tokens = TokenLogProbs(rows.log_prob[index], entropy, seen)
     nothing_counts = ~seen.any()
-    losses = formula(tokens, *[values[index].masked_fill(nothing_counts, 0) for values in per_token])
+
+    def pick(values: Tensor, sign: int = 1) -> Tensor:
+        """If no row counts, a made-up one stands in, at which a quotient, root or logarithm has a finite slope."""
+        return values[index].masked_fill(nothing_counts, sign * 0.5 if values.is_floating_point() else 1)
+
+    tokens = TokenLogProbs(pick(rows.log_prob, -1), None if rows.entropy is None else pick(rows.entropy), seen)
+    losses = formula(tokens, *map(pick, per_token))
     check_float("the formula's result", losses)
     check_shape("the formula's result, one loss for each token,", losses, tuple(index.shape), index.device)
     is_stand_in = index.diff(prepend=index.new_full((1,), -1)) == 0

@@ -10,7 +10,7 @@ from nemo_distloss._checks import check_count, check_values
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
 from nemo_distloss.kernels.interface import MAX_VOCABULARY
 
-_WRAP = 2**63 - 1
+_WRAP = 3 * 2**61  # its multiples lie far from the ends of int64, to which NaN and infinity convert
 
 
 @dataclass(frozen=True)

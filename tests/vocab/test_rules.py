@@ -45,6 +45,8 @@ def test_the_path_from_logits_never_reads_a_value_on_the_host():
         ({"labels": torch.tensor([0, -1])}, ValueError, "got -1"),
         ({"labels": torch.tensor([0, -7])}, ValueError, "got -7"),
         ({"labels": torch.tensor([0, -(2**62)])}, ValueError, "labels must be in"),
+        ({"labels": torch.tensor([0, 2**63 - 1])}, ValueError, "labels must be in"),
+        ({"labels": torch.tensor([0, -(2**63)])}, ValueError, "labels must be in"),
         ({"labels": torch.tensor([0, 4]), "vocab": dl.Vocab(4)}, ValueError, r"\[0, 4\)"),
         ({"labels": torch.zeros(2)}, TypeError, "labels must be an integer tensor"),
         ({"labels": torch.tensor([0])}, ValueError, r"labels must have shape \(2,\), got \(1,\)"),

@@ -89,6 +89,19 @@ def test_where_nothing_counts_the_sum_is_zero_and_backward_runs(head):
     assert not head.weight.grad.any()
 
 
+@pytest.mark.parametrize("schedule", ["chunk", "recompute"])
+@pytest.mark.parametrize("labels", [[1, 2, -100, -100], [-100] * 4])
+def test_a_chunk_in_which_nothing_counts_leaves_the_formulas_parameters_finite(monkeypatch, schedule, labels):
+    monkeypatch.setattr(formulas, "_is_free_to_read", lambda _: False)  # as on a GPU
+    hidden, weight, factor = (leaf(torch.randn(shape)) for shape in ((4, 3), (9, 3), ()))
+    labels = torch.tensor(labels)
+    lengths = torch.tensor([2.0, 3, 0, math.nan])
+    head = dl.Head.from_hidden(hidden, weight, schedule=schedule, chunk_size=2, skip_ignored=False)
+    loss = head.sum_over_tokens(lambda tokens, n: factor * (-tokens.log_probs).log() / n, labels, lengths).loss
+    log_probs = dense.log_probs_and_entropy(hidden.double() @ weight.double().T, labels)[0]
+    assert_near(torch.autograd.grad(loss, factor)[0], ((-log_probs).log() / lengths)[labels >= 0].sum())
+
+
 def test_a_formula_may_ignore_the_log_probs(head):
     labels = torch.arange(5)
     loss = head.sum_over_tokens(lambda tokens: tokens.entropy, labels, entropy=True).loss
