@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from nemo_distloss._console import note, warn
 from nemo_distloss.kernels.interface import Summary
 from nemo_distloss.megatron.instances import data_parallel_wrapper, language_model, overridden
-from nemo_distloss.megatron.main_grad import MainGrad, has_main_grad
+from nemo_distloss.megatron.main_grad import ForecastRecord, MainGrad, has_main_grad
 from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, softcap_of
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Vocab
@@ -71,6 +71,7 @@ class FusedHead:
         self.fused = fused
         self.options = HeadOptions(schedule, chunk_size, skip_ignored)
         check_fused(fused, self.options)
+        self._forecasts = ForecastRecord(is_proven=schedule == "chunk")
         self._said: set[str] = set()
 
     @property
@@ -144,7 +145,7 @@ class FusedHead:
             self.options,
             sequence_dim=1,
             sequence_parallel=layer.sequence_parallel,
-            new_sink=partial(MainGrad, used_weight, ddp) if has_main_grad(used_weight) else None,
+            new_sink=partial(MainGrad, used_weight, ddp, self._forecasts) if has_main_grad(used_weight) else None,
             report=self._report,
         )
 

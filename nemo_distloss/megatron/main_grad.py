@@ -1,6 +1,7 @@
 """Lets the fused head's products add straight into the ``main_grad`` of Megatron's DDP."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -8,34 +9,80 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from nemo_distloss._checks import check_values
+from nemo_distloss._console import warn
 from nemo_distloss.megatron.instances import overridden
 
 _GUARD = "backward_guard"  # the weight's attribute while it has one
 
 
 def has_main_grad(weight: Tensor) -> bool:
-    return hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
+    """A hook on the weight must see its gradient, which therefore goes through autograd."""
+    return hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad") and not weight._backward_hooks
+
+
+class ForecastRecord:
+    """Whether backward brings the weight that was foreseen. It does not if a program scales the loss once more.
+
+    Until it has done so once, the host waits for the answer, and a miss ends the forecasts. From then on, or from
+    the start if ``is_proven``, a miss is an error.
+    """
+
+    def __init__(self, is_proven: bool) -> None:
+        self.is_proven = is_proven
+        self.has_missed = False
+
+    def check(self, foreseen: Tensor, actual: Tensor) -> bool:
+        matches = torch.isclose(actual, foreseen, rtol=1e-5, atol=0)
+        if self.is_proven or matches.is_meta:
+            rule = (
+                "schedule='chunk' has added to main_grad already, so the loss must be back-propagated with the weight "
+                "that Megatron's schedule and grad_scale_func give it. Check num_microbatches, or use 'keep' or "
+                "'recompute'. The weight, over the one foreseen, must be 1"
+            )
+            check_values(matches, rule, lambda: (actual / foreseen).item())
+            return True
+        if matches:
+            self.is_proven = not self.has_missed
+            return True
+        if not self.has_missed:
+            warn(
+                f"The loss is back-propagated with {(actual / foreseen).item():g} times the weight that was foreseen. "
+                "So the fused head adds to main_grad only in backward, which takes more memory."
+            )
+        self.has_missed = True
+        return False
 
 
 class MainGrad:
     """The ``GradientSink`` for one use of the head."""
 
-    def __init__(self, weight: Any, ddp: Any) -> None:
+    def __init__(self, weight: Any, ddp: Any, record: ForecastRecord) -> None:
         self.weight = weight
         self.ddp = ddp
+        self.trusts_forecasts = not record.has_missed
+        self.came_true = record.check
+        self._version = -1  # of the buffer, after forward has added to it
 
     @property
     def buffer(self) -> Tensor:
         return self.weight.main_grad
 
-    def add_ahead(self) -> None:
+    @contextmanager
+    def adding_ahead(self) -> Iterator[None]:
         guard = getattr(self.weight, _GUARD, None) or _BackwardGuard(self.weight, self.ddp)
         guard.waiting.add(self)
+        yield
+        self._version = self.buffer._version
 
     def reach_backward(self) -> bool:
         _show_ddp_a_gradient(self.weight)
         guard = getattr(self.weight, _GUARD, None)
         if guard is None or self not in guard.waiting:
+            return False
+        # Zeroed behind the guard's back. Megatron's schedules write nothing in between, so they do not wait here.
+        if self.buffer._version != self._version and not self.buffer.any():
+            guard.hooks.close()
             return False
         guard.waiting.remove(self)
         if not guard.waiting:

@@ -6,6 +6,7 @@ unless it was foreseen: then the weight's gradient has gone straight into the tr
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order
-from nemo_distloss._checks import check_values
 from nemo_distloss.kernels.interface import Summary, stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.plan import spans
@@ -41,7 +41,8 @@ def sum_in_chunks(
     chunks = spans(len(call.rows), call.plan.chunk_rows)
     pieces = [values.split([span.stop - span.start for span in chunks]) for values in per_token]
     runner = _ChunkRunner(call, inputs, formula, foreseen)
-    results = [runner.run(span, [piece[number] for piece in pieces]) for number, span in enumerate(chunks)]
+    with nullcontext() if foreseen is None or call.sink is None else call.sink.adding_ahead():
+        results = [runner.run(span, [piece[number] for piece in pieces]) for number, span in enumerate(chunks)]
     sums, factors, summaries = zip(*results, strict=True)
     loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), torch.cat(factors), call, runner.early)
     fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*summaries, strict=True)]
@@ -108,7 +109,6 @@ def _new_gradients(call: HeadCall, inputs: Inputs, foreseen: Tensor | None) -> _
         waits_for_scale = foreseen is None and hidden.dtype == torch.float16
         early.hidden = call.rows.new_grad(hidden, wide if waits_for_scale or hidden.dtype != call.dtype else call.dtype)
     if foreseen is not None and call.sink is not None:
-        call.sink.add_ahead()
         early.weight = call.sink.buffer
     elif weight.requires_grad:
         early.weight = new_weight_grad(weight, call.softmax.shard.valid, wide)
@@ -166,23 +166,15 @@ class _HandOver(torch.autograd.Function):
         *saved, factors = ctx.saved_tensors
         inputs = Inputs(*saved)
         was_added = call.sink is not None and call.sink.reach_backward()
-        if was_added:
-            _check_foreseen(early.foreseen, scale)
+        if was_added and call.sink.came_true(early.foreseen, scale):
             grads: Sequence[Tensor | None] = early.hidden, None, early.bias
         elif early is not None and early.foreseen is None:
             grads = _apply_scale(call, inputs, early, scale)
-        else:  # an earlier backward gave the gradients away, or the sink has been zeroed since forward
+        else:  # an earlier backward gave the gradients away, the sink has been zeroed, or the weight is another
+            if was_added:  # a pass of its own rounds as forward did, and so takes back all that forward added
+                input_grads(call, inputs, (False, True, False), _times(factors, -early.foreseen), None)
             grads = input_grads(call, inputs, ctx.needs_input_grad, _times(factors, scale), None)
         return *grads, scale, None, None, None
-
-
-def _check_foreseen(foreseen: Tensor, scale: Tensor) -> None:
-    rule = (
-        "schedule='chunk' has added to main_grad already, so the loss must be back-propagated with the weight that "
-        "Megatron's schedule and grad_scale_func give it. Check num_microbatches, or use 'keep' or 'recompute'. "
-        "The weight, over the one foreseen, must be 1"
-    )
-    check_values(torch.isclose(scale, foreseen, rtol=1e-5, atol=0), rule, lambda: (scale / foreseen).item())
 
 
 def _apply_scale(call: HeadCall, inputs: Inputs, early: _EarlyGradients, scale: Tensor) -> list[Tensor | None]:

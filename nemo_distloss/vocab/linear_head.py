@@ -89,9 +89,9 @@ class LinearHead(Head):
 
     def _foreseen_weight(self, sink: GradientSink | None) -> Tensor | None:
         """A 16-bit sink would round after every chunk, so it gets the finished sum in backward."""
-        if sink is None or self.forecast.weight is None or sink.buffer.dtype != self.dtype:
+        if sink is None or not sink.trusts_forecasts or sink.buffer.dtype != self.dtype:
             return None
-        return self.forecast.weight.to(self.dtype)
+        return None if self.forecast.weight is None else self.forecast.weight.to(self.dtype)
 
     def _prepare(self, labels: Tensor, softmax: Softmax, is_sum: bool) -> HeadCall:
         labels = self._flatten(labels)

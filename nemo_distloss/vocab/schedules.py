@@ -3,6 +3,7 @@
 Both write each part of the weight's gradient once, so neither needs an fp32 copy of it.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -23,11 +24,18 @@ class GradientSink(Protocol):
     @property
     def buffer(self) -> Tensor: ...
 
-    def add_ahead(self) -> None:
-        """Forward is about to add to the buffer, so a backward pass must follow."""
+    @property
+    def trusts_forecasts(self) -> bool:
+        """Whether forward may add to the buffer, with the weight that the sum is foreseen to get."""
+
+    def adding_ahead(self) -> AbstractContextManager[None]:
+        """In this block forward adds to the buffer, so a backward pass must follow."""
 
     def reach_backward(self) -> bool:
-        """Backward has come to the head. Returns whether the buffer holds what ``add_ahead`` announced."""
+        """Backward has come to the head. Returns whether the buffer still holds what forward added."""
+
+    def came_true(self, foreseen: Tensor, actual: Tensor) -> bool:
+        """Whether the sum got the weight that was foreseen. Where that must be so, this asserts it."""
 
 
 class Inputs(NamedTuple):

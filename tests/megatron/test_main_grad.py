@@ -150,10 +150,12 @@ def unusual_backward_passes():
     forward_by_hand(model, schedule="keep").backward()
     expected = main_grad.clone()
 
-    loss = forward_by_hand(model, **CHUNK)
-    model.zero_grad_buffer()  # after forward, as some loops do
-    loss.backward()
-    assert_near(main_grad, expected)
+    for zero in (lambda: model.zero_grad_buffer(), model.zero_grad_buffer, main_grad.zero_):
+        loss = forward_by_hand(model, **CHUNK)
+        zero()  # after forward, as some loops do
+        loss.backward()
+        model.finish_grad_sync()
+        assert_near(main_grad, expected)
 
     model.zero_grad_buffer()
     loss = forward_by_hand(model, **CHUNK)
@@ -167,6 +169,62 @@ def unusual_backward_passes():
 
 def test_backward_checks_what_forward_added(megatron_ranks):
     megatron_ranks(1, unusual_backward_passes)
+
+
+def scaled_on_the_way(factor):
+    core, model = gpt_in_ddp()
+    batches = micro_batches()
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=len(batches), chunk_size=1)
+
+    def scaling_step(*arguments):
+        output, loss_func = step(*arguments)
+
+        def scaled(output):
+            loss, *rest = loss_func(output)
+            return loss * factor, *rest
+
+        return output, scaled
+
+    reports = run_schedule(scaling_step, model, iter(batches), len(batches), 2)
+    assert step._head._forecasts.has_missed
+    model.scale_gradients(1 / factor)
+    loss = step.objective.metrics(step.objective.reduce(reports))["loss"]
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1024])
+def test_auto_serves_a_program_that_scales_the_loss_itself(megatron_ranks, factor):
+    assert max(errors(megatron_ranks(2, scaled_on_the_way, factor), token_mean)) < 1e-5
+
+
+def scaled_only_later():
+    _, model = gpt_in_ddp()
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=1, chunk_size=1)
+    output, loss_func = step(iter([text(8)]), model)
+    loss_func(output)[0].backward()
+    output, loss_func = step(iter([text(8)]), model)
+    with pytest.raises(ValueError, match="over the one foreseen, must be 1, got 2"):
+        (2 * loss_func(output)[0]).backward()
+
+
+def test_a_forecast_that_has_come_true_is_asserted_from_then_on(megatron_ranks):
+    megatron_ranks(1, scaled_only_later)
+
+
+def with_a_hook_on_the_weight(head):
+    core, model = gpt_in_ddp()
+    weight = core.output_layer.weight
+    forward_by_hand(model, **head).backward()
+    expected = 3 * weight.main_grad
+    model.zero_grad_buffer()
+    weight.register_hook(lambda grad: 3 * grad)
+    forward_by_hand(model, **head).backward()
+    assert_near(weight.main_grad, expected)
+
+
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_hook_on_the_weight_sees_its_gradient(megatron_ranks, head):
+    megatron_ranks(1, with_a_hook_on_the_weight, head)
 
 
 def what_a_step_says_and_waits_for():
