@@ -68,7 +68,7 @@ def two_steps(head, loss=None, loss_scale=1.0, **settings):
         step = ForwardStep(loss, vocab_size=VOCABULARY, num_microbatches=len(batches), **head)
         for _ in range(2):
             reports = run_schedule(step, model, iter(batches), len(batches), 2)
-    model.scale_gradients(1 / loss_scale)
+    model.scale_gradients(torch.tensor(1 / loss_scale))
     loss = step.objective.metrics(step.objective.reduce(reports))["loss"]
     return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
 
@@ -187,7 +187,7 @@ def scaled_on_the_way(factor):
 
     reports = run_schedule(scaling_step, model, iter(batches), len(batches), 2)
     assert step._head._forecasts.has_missed
-    model.scale_gradients(1 / factor)
+    model.scale_gradients(torch.tensor(1 / factor))
     loss = step.objective.metrics(step.objective.reduce(reports))["loss"]
     return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
 

@@ -7,6 +7,9 @@ import nemo_distloss as dl
 from tests.costs import Costs
 
 LLAMA_3, QWEN_3 = (4096, 131072), (2048, 151936)
+needs_out_dtype = pytest.mark.skipif(
+    "dtype" not in torch.ops.aten.addmm.overloads(), reason="this torch cannot add a bf16 product to an fp32 sum"
+)
 
 
 def costs(loss, *shapes):
@@ -25,7 +28,11 @@ def head_costs(loss, tokens, width, size):
 
 @pytest.mark.parametrize(
     ("shape", "peak", "moved"),
-    [((2048, *LLAMA_3), 1650, 1800), ((8192, *LLAMA_3), 3300, 7000), ((32768, *QWEN_3), 2078, 33810)],
+    [
+        ((2048, *LLAMA_3), 1650, 1800),
+        ((8192, *LLAMA_3), 3300, 7000),
+        pytest.param((32768, *QWEN_3), 2078, 33810, marks=needs_out_dtype),
+    ],
 )
 def test_linear_cross_entropy(shape, peak, moved):
     found, products = head_costs(lambda *inputs: dl.linear_cross_entropy(*inputs, skip_ignored=False), *shape)
@@ -51,6 +58,7 @@ def test_auto_keeps_the_logits_of_per_token_results_only_while_they_are_small(sh
     assert head_costs(loss, *shape)[1] == products
 
 
+@needs_out_dtype
 def test_any_sum_over_tokens_costs_what_cross_entropy_does():
     def loss(hidden, weight, labels):
         head = dl.Head.from_hidden(hidden, weight, skip_ignored=False)
