@@ -4,13 +4,23 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 from nemo.lightning import io
 
+from nemo_distloss.cli.main import main
+from nemo_distloss.data.tokenizer import Tokenizer
 from tests.recipes.harness import assert_same_run, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY = "model.num_layers=1 model.hidden_size=8 model.ffn_hidden_size=8 model.num_attention_heads=2"
-RUNS = {"moe": "text.txt", "bert": "text.txt", "embedding": "triplets.jsonl"}
+RUNS = {"gpt": "text.txt", "moe": "text.txt", "bert": "text.txt", "embedding": "triplets.jsonl", "dpo": "pairs.jsonl"}
+EXPORTED_AS = {
+    "gpt": "LlamaForCausalLM",
+    "moe": "MixtralForCausalLM",
+    "bert": "BertForPreTraining",
+    "embedding": "BertModel",
+    "dpo": "LlamaForCausalLM",
+}
 
 
 @pytest.mark.parametrize(("recipe", "data"), RUNS.items())
@@ -25,3 +35,13 @@ def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe,
     )
     assert_same_run(rows, lines(FIXTURES / f"{recipe}-4-steps.jsonl"))
     assert rows[:2] == lines(FIXTURES / recipe / "metrics.jsonl")  # to the timings, so they did not run again
+
+
+@pytest.mark.parametrize(("recipe", "architecture"), EXPORTED_AS.items())
+def test_a_stored_run_exports(tmp_path, recipe, architecture):
+    run = shutil.copytree(FIXTURES / recipe, tmp_path / "run")
+    Tokenizer(encoder=recipe in ("bert", "embedding")).tokenizer.save_pretrained(run / "tokenizer")
+    assert main(["export", str(run), str(tmp_path / "out")]) == 0
+    model, report = getattr(transformers, architecture).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert model.config.architectures == [architecture]
+    assert not any(report.values())
