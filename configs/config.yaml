@@ -1,4 +1,4 @@
-# Every key, its type and its default are in recipes/schema.py. The files here only differ from those.
+# Every key, its type and its default are in nemo_distloss/runs/schema.py. The files here only differ from those.
 defaults:
   - model: tiny
   - loss: masked_token

@@ -6,8 +6,8 @@ import nemo_run as run
 
 from nemo_distloss.data.corpus import BertData
 from nemo_distloss.nemo import BERTLossReduction
-from nemo_distloss.recipes import models
-from nemo_distloss.recipes.common import assemble, data_module
+from nemo_distloss.runs import start as models
+from nemo_distloss.runs.assemble import assemble, data_module
 
 
 def recipe(config: Any) -> run.Partial[Any]:

@@ -6,10 +6,10 @@ import nemo_run as run
 
 from nemo_distloss.data.preference import PreferenceData
 from nemo_distloss.nemo import DPOLossReduction
-from nemo_distloss.recipes import models
-from nemo_distloss.recipes.common import assemble, data_module
-from nemo_distloss.recipes.runtime.reference import Reference
-from nemo_distloss.recipes.schema import Config
+from nemo_distloss.runs import start as models
+from nemo_distloss.runs.assemble import assemble, data_module
+from nemo_distloss.runs.reference import Reference
+from nemo_distloss.runs.schema import Config
 
 
 def recipe(config: Config) -> run.Partial[Any]:

@@ -6,9 +6,9 @@ import nemo_run as run
 
 from nemo_distloss.data.triplets import TripletData
 from nemo_distloss.nemo import BERTInBatchExclusiveHardNegativesRankingLoss, HardNegativeRankingLoss
-from nemo_distloss.recipes import models
-from nemo_distloss.recipes.common import assemble, data_module
-from nemo_distloss.recipes.runtime.recall import Recall
+from nemo_distloss.runs import start as models
+from nemo_distloss.runs.assemble import assemble, data_module
+from nemo_distloss.runs.recall import Recall
 
 _LOSSES = {"in_batch": BERTInBatchExclusiveHardNegativesRankingLoss, "hard_negative": HardNegativeRankingLoss}
 

@@ -12,20 +12,29 @@ import nemo_distloss.nemo  # isort: skip  (first, so that a missing NeMo is expl
 
 import lightning.pytorch as pl
 import nemo_run as run
+import torch
 from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
+from nemo_distloss.cpu.recipe import on_cpu
+from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.recipes import bert, dpo, embedding, gpt
-from nemo_distloss.recipes.config import load
-from nemo_distloss.recipes.cpu import on_cpu
-from nemo_distloss.recipes.layers import moe_layers
-from nemo_distloss.recipes.schema import Config
+from nemo_distloss.runs.config import load
+from nemo_distloss.runs.schema import Config
 
 _RECIPES = {"gpt": gpt, "moe": gpt, "bert": bert, "embedding": embedding, "dpo": dpo}
 
 
 def build(config: Config) -> run.Partial[Any]:
-    return _RECIPES[config.recipe].recipe(config)
+    recipe = _RECIPES[config.recipe].recipe(config)
+    accelerator = config.trainer.accelerator
+    if accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available()):
+        return recipe
+    if config.trainer.distributed_optimizer:
+        raise ValueError(
+            "without a GPU the distributed optimizer cannot be saved: set trainer.distributed_optimizer=false"
+        )
+    return on_cpu(recipe)
 
 
 def _recipe(name: str, config: str | None, overrides: str) -> run.Partial[Any]:

@@ -7,10 +7,10 @@ from nemo.collections import llm
 
 from nemo_distloss.data.corpus import TextData
 from nemo_distloss.nemo import MaskedTokenLossReduction
-from nemo_distloss.recipes import models
-from nemo_distloss.recipes.common import assemble, data_module
-from nemo_distloss.recipes.schema import Config
-from nemo_distloss.recipes.validate import indexed_prefix
+from nemo_distloss.runs import start as models
+from nemo_distloss.runs.assemble import assemble, data_module
+from nemo_distloss.runs.schema import Config
+from nemo_distloss.runs.validate import indexed_prefix
 
 
 def recipe(config: Config) -> run.Partial[Any]:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from nemo_distloss.cli.main import _parser
-from nemo_distloss.recipes.config import keys_of, load, schema_of
-from nemo_distloss.recipes.schema import RECIPES
+from nemo_distloss.runs.config import keys_of, load, schema_of
+from nemo_distloss.runs.schema import RECIPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,9 +15,18 @@ from nemo_distloss._environment import require_nemo
 ROOT = Path(__file__).parents[1]
 
 
+def left_out(folder, names):
+    """Not ``nemo_distloss/runs``, which is source."""
+    return (
+        shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")(folder, names)
+        if Path(folder) == ROOT
+        else {"__pycache__"}
+    )
+
+
 def test_the_wheel_trains_under_nemo_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
+    shutil.copytree(ROOT, source, symlinks=True, ignore=left_out)
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source], check=True, capture_output=True
     )

@@ -8,8 +8,8 @@ from pathlib import Path
 import nemo_distloss
 from nemo_distloss.cli.main import _parser
 from nemo_distloss.recipes import factories
-from nemo_distloss.recipes.config import load
-from nemo_distloss.recipes.schema import RECIPES
+from nemo_distloss.runs.config import load
+from nemo_distloss.runs.schema import RECIPES
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 METHODS = {

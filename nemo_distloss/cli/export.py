@@ -5,12 +5,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from nemo_distloss._environment import import_megatron, require_nemo
-from nemo_distloss.recipes import runs
+from nemo_distloss.runs import files
 
 
 def run(options: Namespace) -> int:
     source, folder = Path(options.run), Path(options.folder)
-    record, checkpoint = runs.read_record(source), runs.required_checkpoint(source)
+    record, checkpoint = files.read_record(source), files.required_checkpoint(source)
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty")
     require_nemo()
@@ -19,11 +19,11 @@ def run(options: Namespace) -> int:
         import_megatron()  # the checkpoint's index names its classes
     from transformers import AutoTokenizer
 
-    from nemo_distloss.hub.export import export
+    from nemo_distloss.models.export import export
 
     tokenizer = AutoTokenizer.from_pretrained(source / "tokenizer")
     export(checkpoint / "weights", record["model"], tokenizer, record["data"]["seq_length"], folder)
-    print(f"Wrote the model after {runs.step_of(checkpoint) + 1} steps to {folder}.")
+    print(f"Wrote the model after {files.step_of(checkpoint) + 1} steps to {folder}.")
     if record["model"].get("moe_expert_capacity_factor"):
         print("Mixtral has no expert capacity: its logits are those of the run's model with no choice dropped.")
     return 0

@@ -13,15 +13,15 @@ def train_rank(overrides: list[str], file: str | None) -> None:
     from nemo_distloss.recipes.factories import build  # isort: skip  (first: it prepares Megatron's import)
     import fiddle
 
-    from nemo_distloss.recipes.config import load
+    from nemo_distloss.runs.config import load
 
     fiddle.build(build(load(overrides, file)))()
 
 
 def run(options: Namespace) -> int:
     require_nemo()
-    from nemo_distloss.recipes.config import as_yaml, load
-    from nemo_distloss.recipes.validate import world_size
+    from nemo_distloss.runs.config import as_yaml, load
+    from nemo_distloss.runs.validate import world_size
 
     config = load(options.overrides, options.config)
     ranks, gpus, accelerator = world_size(config), torch.cuda.device_count(), config.trainer.accelerator

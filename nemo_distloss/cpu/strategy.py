@@ -9,8 +9,10 @@ from nemo.lightning import MegatronStrategy
 from nemo_distloss._console import say
 from nemo_distloss.cpu.mode import enable
 from nemo_distloss.distributed.loopback import loopback_interface, loopback_store
+from nemo_distloss.stored import storable
 
 
+@storable
 class CpuStrategy(MegatronStrategy):
     """Switches the CPU mode on when a run starts, and not when it is merely configured or loaded."""
 

@@ -14,6 +14,7 @@ from nemo_distloss.data.module import DataModule, padded
 from nemo_distloss.data.records import records
 from nemo_distloss.data.store import Notes
 from nemo_distloss.data.text import blocks
+from nemo_distloss.stored import storable
 
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?]) ")
 
@@ -41,6 +42,7 @@ def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, boo
     yield batch
 
 
+@storable
 class TextData(DataModule):
     """Consecutive windows of the corpus, with an end token after each document. The last is padded and masked."""
 
@@ -64,6 +66,7 @@ class TextData(DataModule):
         return {"tokens": tokens, "labels": labels, "loss_mask": mask, "position_ids": positions}
 
 
+@storable
 class BertData(DataModule):
     """Two consecutive runs of sentences, swapped half of the time, with tokens masked as in BERT."""
 

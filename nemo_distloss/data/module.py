@@ -16,11 +16,11 @@ from torch.utils.data import Dataset, default_collate
 
 from nemo_distloss._console import say
 from nemo_distloss._environment import cache_folder
+from nemo_distloss._numbers import round_up
 from nemo_distloss.data.store import Notes, Store, cached
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.distributed.sequence import zigzag_multiple
-from nemo_distloss.vocab.geometry import round_up
 
 _CACHE_VERSION = 1  # raise it when the same file would be tokenised differently
 

@@ -13,6 +13,7 @@ from nemo_distloss.data.conversations import read_pair
 from nemo_distloss.data.module import DataModule, listed, padded
 from nemo_distloss.data.records import records
 from nemo_distloss.data.store import Notes
+from nemo_distloss.stored import storable
 
 
 class Sample(NamedTuple):
@@ -21,6 +22,7 @@ class Sample(NamedTuple):
     answers: tuple[np.ndarray, np.ndarray]
 
 
+@storable
 class PreferenceData(DataModule):
     """A pair is stored as four sequences: prompt, chosen, rejected, and the bytes of its own reference, if any."""
 

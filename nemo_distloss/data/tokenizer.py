@@ -15,6 +15,7 @@ from nemo.lightning import io
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from nemo_distloss.data.bundled import docstring_pairs, language_reference
+from nemo_distloss.stored import storable
 
 _SPECIAL = {name: f"<|{name}|>" for name in ("eos", "pad", "cls", "sep", "mask")}
 
@@ -55,6 +56,7 @@ def _built_in(name: str, encoder: bool) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
+@storable
 class Tokenizer(TokenizerSpec, io.IOMixin):
     """Its ``tokenizer`` is the Hugging Face one.
 

@@ -13,6 +13,7 @@ from nemo_distloss.data.bundled import docstring_pairs
 from nemo_distloss.data.module import DataModule, listed, padded
 from nemo_distloss.data.records import Record, records
 from nemo_distloss.data.store import Notes
+from nemo_distloss.stored import storable
 
 
 def _texts(record: Record, value: Any, name: str) -> list[str]:
@@ -32,6 +33,7 @@ def read_example(record: Record) -> tuple[str, list[str], list[str]]:
     return query, positives, negatives
 
 
+@storable
 class TripletData(DataModule):
     """An example is its query, its first positive and its first negatives. Missing negatives are masked filler."""
 

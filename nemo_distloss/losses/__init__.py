@@ -1,13 +1,13 @@
 """Losses as formulas on tensors. They need torch alone."""
 
 from nemo_distloss.losses.bert import BertLoss, sentence_order_prediction_loss
-from nemo_distloss.losses.dpo import PreferenceLoss
 from nemo_distloss.losses.histogram import ScoreHistogram
 from nemo_distloss.losses.loss import Loss, average_losses_across_data_parallel_group
 from nemo_distloss.losses.masked_token import MaskedTokenLoss, masked_token_with_zero
-from nemo_distloss.losses.preference import preference_losses
-from nemo_distloss.losses.ranking import hard_negative_losses, in_batch_losses
-from nemo_distloss.losses.retrieval import RankingLoss
+from nemo_distloss.losses.preference_formulas import preference_losses
+from nemo_distloss.losses.preference_loss import PreferenceLoss
+from nemo_distloss.losses.ranking_formulas import hard_negative_losses, in_batch_losses
+from nemo_distloss.losses.ranking_loss import RankingLoss
 from nemo_distloss.losses.sequences import sequence_sums
 
 __all__ = [

@@ -10,6 +10,7 @@ from torch import Tensor
 from nemo_distloss.distributed.groups import rank_in, resolve
 from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
 from nemo_distloss.losses.masked_token import MaskedTokenLoss, token_weights
+from nemo_distloss.stored import storable
 from nemo_distloss.vocab.cross_entropy import cross_entropy
 from nemo_distloss.vocab.geometry import Vocab
 
@@ -28,6 +29,7 @@ def _orders(batch: Batch) -> Tensor:
     return torch.where(counted, orders, -1)
 
 
+@storable
 @dataclass
 class BertLoss(Loss):
     """The masked-token mean plus the sentence-order mean, each over its own count.

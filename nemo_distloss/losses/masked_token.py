@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_choice, check_shape
+from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.loss import Batch, Loss, required, uses_head
 from nemo_distloss.losses.sequences import per_token, sequence_sums
+from nemo_distloss.stored import storable
 from nemo_distloss.vocab.formula import CrossEntropy
-from nemo_distloss.vocab.head import Head, nonzero
+from nemo_distloss.vocab.head import Head
 
 
 def token_weights(batch: Batch) -> Tensor:
@@ -33,9 +35,10 @@ def weighted(losses: Tensor, weights: Tensor) -> Tensor:
 def masked_token_with_zero(tensor: Tensor, mask: Tensor) -> Tensor:
     """The mean of per-token losses over ``mask``; 0, with a zero gradient, if it selects nothing."""
     losses = weighted(tensor.reshape(-1), mask.reshape(-1))
-    return losses.sum() / nonzero(mask.sum(dtype=losses.dtype))
+    return losses.sum() / as_divisor(mask.sum(dtype=losses.dtype))
 
 
+@storable
 @dataclass
 class MaskedTokenLoss(Loss):
     """The language-model loss. It also reports token accuracy, and the perplexity of the plain loss.
@@ -61,7 +64,9 @@ class MaskedTokenLoss(Loss):
         if self.average == "token":
             return tokens
         # Every CP rank counts every sequence, to keep the count whole, so the sum is multiplied to match.
-        return tokens * size_of(resolve("auto", "cp")) / per_token(nonzero(sequence_sums(tokens, batch)), tokens, batch)
+        return (
+            tokens * size_of(resolve("auto", "cp")) / per_token(as_divisor(sequence_sums(tokens, batch)), tokens, batch)
+        )
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)

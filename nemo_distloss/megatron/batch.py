@@ -11,6 +11,7 @@ from nemo_distloss.distributed.sequence import checked_boundaries, local_positio
 from nemo_distloss.losses.loss import Batch
 from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries
 from nemo_distloss.megatron.moe_padding import routing_without
+from nemo_distloss.stored import storable
 
 _NEVER_PER_TOKEN = ("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask")
 
@@ -54,6 +55,7 @@ def with_boundary_count(batch: Batch, original: Batch | None = None) -> Batch:
     return {**batch, "cu_seqlens_argmin": (source >= 0).sum(-1, keepdim=True).cpu()}
 
 
+@storable
 def gpt_forward(model: Any, batch: Batch, **options: Any) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
     if (boundaries := packed_boundaries(with_boundary_count(batch))) is not None:

@@ -22,6 +22,7 @@ from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, 
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
 from nemo_distloss.moe.layer import MoeOutput
+from nemo_distloss.stored import storable
 
 # From 0.16 the schedule itself multiplies auxiliary losses by CP, to undo DDP's average over it.
 _SCHEDULE_UNDOES_CP = tuple(map(int, megatron.core.__version__.split(".")[:2])) >= (0, 16)
@@ -44,6 +45,7 @@ def _experts(config: Any) -> Experts:
     return experts
 
 
+@storable
 class MegatronMoe(MegatronModule):
     """Takes ``[positions, batch, hidden]``, and joins its auxiliary losses to the step's objective."""
 

@@ -21,12 +21,12 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
+from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.losses.loss import Batch, HeadUse, Loss
 from nemo_distloss.megatron.batch import with_boundary_count
 from nemo_distloss.megatron.instances import overridden
-from nemo_distloss.vocab.head import nonzero
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
 Report: TypeAlias = dict[str, Tensor]  # for each term, [sum, count]
@@ -122,7 +122,7 @@ class Objective:
             return Forecast(rows)
         per_token = getattr(config, "calculate_per_token_loss", False)
         undone = self.tokens if per_token else size_of(resolve("auto", "dp_cp"))
-        weight = self.loss.weight(use.term) * undone / nonzero(step.totals[use.term])
+        weight = self.loss.weight(use.term) * undone / as_divisor(step.totals[use.term])
         scale_loss = getattr(config, "grad_scale_func", None)
         return Forecast(rows, weight if scale_loss is None else scale_loss(weight).reshape(()))
 
@@ -207,7 +207,7 @@ class Objective:
 
     def metrics(self, totals: Report) -> dict[str, float]:
         """The loss, and everything else that it reports."""
-        means = {term: total[0] / nonzero(total[1]) for term, total in totals.items()}
+        means = {term: total[0] / as_divisor(total[1]) for term, total in totals.items()}
         loss, *values = torch.stack([self.value(totals), *means.values()]).tolist()
         return {**self.loss.report(dict(zip(means, values, strict=True))), "loss": loss}
 
@@ -224,4 +224,4 @@ def _forecasting(output: Any, forecast: Forecast) -> Iterator[None]:
 
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:
-    return torch.stack([value / nonzero(totals[term]).to(value.dtype) for term, value in sums.items()]).sum()
+    return torch.stack([value / as_divisor(totals[term]).to(value.dtype) for term, value in sums.items()]).sum()

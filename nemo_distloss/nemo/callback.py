@@ -16,6 +16,7 @@ from nemo_distloss.megatron.optimizer import prepare_optimizer
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
 from nemo_distloss.nemo.step import count_step, with_head
 from nemo_distloss.nemo.validation import completed
+from nemo_distloss.stored import storable
 from nemo_distloss.vocab.plan import Schedule
 
 
@@ -31,6 +32,7 @@ def real_vocabulary(model: Any) -> Any:
     return getattr(model.config, "vocab_size", None) or getattr(getattr(model, "tokenizer", None), "vocab_size", None)
 
 
+@storable
 class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
     """Trains the model on ``loss`` with the gradient of one process, at any layout.
 

@@ -18,6 +18,7 @@ from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss, RankingLoss
 from nemo_distloss.losses.loss import Batch
 from nemo_distloss.megatron.objective import Objective, Report
+from nemo_distloss.stored import storable
 
 
 class _Objective(Objective):
@@ -70,6 +71,7 @@ class StoresALoss:
         return fdl.Config(type(self), **defaults | arguments)
 
 
+@storable
 class LossReduction(StoresALoss, Reduction):
     """Any ``Loss`` as a ``MegatronLossReduction``. ``DistLoss`` wraps a bare one in this by itself."""
 
@@ -77,6 +79,7 @@ class LossReduction(StoresALoss, Reduction):
         super().__init__(loss, validation_step, val_drop_last)
 
 
+@storable
 class MaskedTokenLossReduction(Reduction):
     """The language-model loss; the keyword arguments are those of ``losses.MaskedTokenLoss``.
 
@@ -100,6 +103,7 @@ class MaskedTokenLossReduction(Reduction):
         return super().forward(batch, forward_out)
 
 
+@storable
 class BERTLossReduction(Reduction):
     """The masked-token loss plus the sentence-order loss; see ``losses.BertLoss``."""
 
@@ -113,6 +117,7 @@ class BERTLossReduction(Reduction):
         return super().forward(batch, forward_out)
 
 
+@storable
 class DPOLossReduction(Reduction):
     """The DPO family; the keyword arguments and the batch are those of ``losses.PreferenceLoss``."""
 
@@ -154,6 +159,7 @@ def _present(batch: Batch | None) -> Batch:
     return {key: value for key, value in (batch or {}).items() if value is not None}
 
 
+@storable
 class HardNegativeRankingLoss(_RankingReduction):
     """Each query against its own positive and its own negatives; see ``losses.RankingLoss``."""
 
@@ -171,6 +177,7 @@ class HardNegativeRankingLoss(_RankingReduction):
         super().__init__(loss, validation_step, val_drop_last)
 
 
+@storable
 class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
     """Each query against every positive of the batch and its own negatives; see ``losses.RankingLoss``.
 

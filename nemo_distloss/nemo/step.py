@@ -10,6 +10,7 @@ from nemo_distloss.losses.loss import Batch
 from nemo_distloss.megatron.batch import this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.nemo.reductions import Reduction
+from nemo_distloss.stored import storable
 
 
 def batch_of(item: Any) -> Batch:
@@ -72,6 +73,7 @@ def with_head(forward_step: Callable[..., Any], head: FusedHead) -> Callable[...
     return run
 
 
+@storable
 def data_step(data_iterator: Iterator[Any]) -> Batch:
     """A ``data_step_fn`` that keeps every key, and can slice packed sequences for CP."""
     return this_ranks_part(batch_of(next(data_iterator)))

@@ -8,7 +8,7 @@ import torch
 from nemo.lightning.data import WrappedDataLoader
 from torch.utils.data import Dataset
 
-from nemo_distloss.vocab.geometry import round_up
+from nemo_distloss._numbers import round_up
 
 
 class Completed(Dataset[tuple[Any, bool]]):

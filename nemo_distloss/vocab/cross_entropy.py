@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_integer, check_shape
+from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.collectives import scale_grad, sum_over
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import (
@@ -13,7 +14,7 @@ from nemo_distloss.distributed.sequence import (
     zigzag_multiple,
 )
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import LogitsHead, nonzero
+from nemo_distloss.vocab.head import LogitsHead
 from nemo_distloss.vocab.linear_head import LinearHead
 from nemo_distloss.vocab.plan import HeadOptions, Schedule
 
@@ -178,4 +179,4 @@ def dist_cross_entropy(
         z_loss=z_loss,
         softcap=softcap,
     )
-    return scale_grad(sum_over(local_sum / nonzero(weights.sum()), group), factor)
+    return scale_grad(sum_over(local_sum / as_divisor(weights.sum()), group), factor)

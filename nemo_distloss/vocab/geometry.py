@@ -35,10 +35,6 @@ class Vocab:
             check_count("size", self.size)
 
 
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def even_split(size: int, rank: int, ranks: int) -> tuple[int, int]:
     """The start and length of a rank's part, when each takes ``ceil(size / ranks)`` while there is any."""
     pitch = -(-size // ranks)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_choice, check_float, check_integer, check_shape
+from nemo_distloss._numbers import as_divisor
 from nemo_distloss.kernels.interface import Summary, stat_dtype
 from nemo_distloss.vocab.formula import CrossEntropy, SumFormula, TokenLogProbs, sum_token_losses
 from nemo_distloss.vocab.geometry import Shard, Vocab, counted_labels
@@ -165,13 +166,8 @@ class Head(ABC):
             return formula.losses(rows) * weights, map_summary(Tensor.detach, rows)
         if reduction == "mean":
             total = weights.sum(dtype=self.dtype)
-            weights = weights / (total.clamp(min=1) if token_weights is None else nonzero(total))
+            weights = weights / (total.clamp(min=1) if token_weights is None else as_divisor(total))
         return self._sum(formula.weighted_sum, labels, softmax, [weights])
-
-
-def nonzero(count: Tensor) -> Tensor:
-    """A divisor for a mean that is 0 where nothing counts."""
-    return count.masked_fill(count == 0, 1)
 
 
 class LogitsHead(Head):

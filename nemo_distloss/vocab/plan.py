@@ -19,8 +19,8 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import torch
 
 from nemo_distloss._checks import check_choice, check_count
+from nemo_distloss._numbers import round_up
 from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.vocab.geometry import round_up
 
 Schedule: TypeAlias = Literal["auto", "keep", "chunk", "recompute"]
 

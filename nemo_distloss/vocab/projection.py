@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nemo_distloss._numbers import round_up
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import RowSpec, merge_stats, stat_dtype
 from nemo_distloss.kernels.products import matmul_into
-from nemo_distloss.vocab.geometry import round_up
 from nemo_distloss.vocab.plan import ALIGN, Tile, spans
 from nemo_distloss.vocab.softmax import Softmax
 

@@ -86,7 +86,7 @@ def test_masks_select(dtype, poison):
 
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
-def test_minus_infinity_has_probability_zero(softcap):
+def test_minus_infinity_has_probability_zero_unless_it_is_capped(softcap):
     values = torch.randn(2, 9000)
     values[0, :8500] = values[1, 10::3] = -math.inf
     logits, whole, labels = leaf(values), leaf(values, torch.float64), torch.tensor([8600, 2])

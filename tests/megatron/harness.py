@@ -13,9 +13,9 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from nemo_distloss import cpu
-from nemo_distloss.cpu.layers import Attention, Norm
 from nemo_distloss.megatron import moe_spec
 from nemo_distloss.megatron.weights import initialise
+from nemo_distloss.models.layers import Attention, Norm
 
 VOCABULARY, LENGTH = 37, 16
 

@@ -19,7 +19,7 @@ from nemo_distloss.cli.world import leave_world
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.weights import fill
-from nemo_distloss.recipes.layers import gpt_layers
+from nemo_distloss.models.specs import gpt_layers
 from tests.parity import copies, gradients
 
 VOCABULARY, LENGTH, SAMPLES = 37, 16, 8

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from nemo_distloss import DistLoss, DPOLossReduction
 from nemo_distloss.data.preference import PreferenceData, Sample
 from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.nemo.step import data_step
-from nemo_distloss.recipes.layers import moe_layers
 from tests import dense_models
 from tests.nemo.harness import VOCABULARY, run
 from tests.parity import assert_exact, errors, layout_id, whole

@@ -15,12 +15,11 @@ from torch.utils.data import default_collate
 
 import nemo_distloss as dl
 from nemo_distloss import cpu
-from nemo_distloss.cpu.layers import Norm
-from nemo_distloss.cpu.specs import encoder_block
 from nemo_distloss.megatron import FusedHead
-from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.layers import Norm
+from nemo_distloss.models.specs import encoder_block, gpt_layers
 from nemo_distloss.nemo.reductions import counterpart
-from nemo_distloss.recipes.layers import gpt_layers
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
 from tests.megatron.harness import start

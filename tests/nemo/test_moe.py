@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import default_collate
 
 from nemo_distloss.megatron.instances import language_model
-from nemo_distloss.recipes.layers import moe_layers
+from nemo_distloss.models.specs import moe_layers
 from tests import dense_models
 from tests.nemo.harness import llama, one_step, run, text_samples
 from tests.nemo.test_gpt import PER_TOKEN, SHARDED, PerSequenceModel, distloss, token_mean

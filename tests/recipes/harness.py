@@ -1,14 +1,15 @@
 """Runs whole recipes on the ranks that are kept alive between tests."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from nemo_distloss import _console
+from nemo_distloss import _console, stored
 from nemo_distloss.cli.train import train_rank
-from nemo_distloss.recipes.config import load
-from nemo_distloss.recipes.validate import world_size
+from nemo_distloss.runs.config import load
+from nemo_distloss.runs.validate import world_size
 from tests.nemo.harness import hand_world_to_lightning
 
 SMALL = "model.num_layers=2 model.hidden_size=32 model.ffn_hidden_size=32"
@@ -44,3 +45,13 @@ def train(ranks, out_dir, overrides="", refused=None):
 def assert_same_run(actual, expected, tolerance=1e-4):
     for key in ("step", "loss", "grad_norm"):
         assert [row[key] for row in actual] == pytest.approx([row[key] for row in expected], tolerance)
+
+
+def assert_names_only_what_is_stored(checkpoint):
+    context = Path(checkpoint) / "context"
+    references = re.findall(r'"module": "(nemo_distloss[^"]*)",\s*"name": "([^"]*)"', (context / "io.json").read_text())
+    named = {".".join(reference) for reference in references}
+    named |= set(re.findall(r"nemo_distloss[.\w]*", (context / "model.yaml").read_text()))
+    assert "nemo_distloss.stored.DistLoss" in named
+    assert named <= {f"nemo_distloss.stored.{name}" for name in stored.HOMES}
+    assert not any(b"nemo_distloss" in path.read_bytes() for path in Path(checkpoint).glob("weights/*"))

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from nemo_distloss import configs
-from nemo_distloss.recipes.config import as_yaml, load
-from nemo_distloss.recipes.schema import RECIPES
+from nemo_distloss.runs.config import as_yaml, load
+from nemo_distloss.runs.schema import RECIPES
 
 
 @pytest.mark.parametrize(

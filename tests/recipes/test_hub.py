@@ -13,9 +13,9 @@ from sentence_transformers import SentenceTransformer
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
-from nemo_distloss.hub.load import Weights
-from nemo_distloss.recipes.config import load
+from nemo_distloss.models.load import Weights
 from nemo_distloss.recipes.factories import build
+from nemo_distloss.runs.config import load
 from tests.dense import assert_near
 from tests.recipes.harness import assert_same_run, train
 

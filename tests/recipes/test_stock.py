@@ -18,6 +18,7 @@ from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss
 from nemo_distloss.data.tokenizer import Tokenizer
 from tests.nemo.harness import hand_world_to_lightning
+from tests.recipes.harness import assert_names_only_what_is_stored
 
 SHRUNK = (
     "model.config.num_layers=2 model.config.hidden_size=64 model.config.ffn_hidden_size=64 model.config.seq_length=32 "
@@ -53,6 +54,7 @@ def test_mixtral_with_our_experts(megatron_ranks, tmp_path):
     logged = megatron_ranks(2, pretrain, "mixtral_8x7b", words, tmp_path)[0]
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
     assert logged["moe/aux_loss"] > 0.9
+    assert_names_only_what_is_stored(next(tmp_path.glob("**/*-last")))
 
 
 def finetune(folder):
@@ -83,6 +85,7 @@ def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
     logged = megatron_ranks(1, finetune, tmp_path)[0]
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
     assert logged["grad_norm"] > 0
+    assert_names_only_what_is_stored(next(tmp_path.glob("lora/**/*-last")))
 
 
 def stored_loss(folder):

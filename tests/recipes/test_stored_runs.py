@@ -1,15 +1,19 @@
 """Runs that a release stored open, whole, in every later one. Never make these fixtures again: add new ones."""
 
+import pydoc
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import transformers
 from nemo.lightning import io
 
+from nemo_distloss import stored
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
-from tests.recipes.harness import assert_same_run, lines, train
+from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY = "model.num_layers=1 model.hidden_size=8 model.ffn_hidden_size=8 model.num_attention_heads=2"
@@ -35,6 +39,7 @@ def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe,
     )
     assert_same_run(rows, lines(FIXTURES / f"{recipe}-4-steps.jsonl"))
     assert rows[:2] == lines(FIXTURES / recipe / "metrics.jsonl")  # to the timings, so they did not run again
+    assert_names_only_what_is_stored(tmp_path / "run/checkpoints/step=3-last")
 
 
 @pytest.mark.parametrize(("recipe", "architecture"), EXPORTED_AS.items())
@@ -45,3 +50,30 @@ def test_a_stored_run_exports(tmp_path, recipe, architecture):
     model, report = getattr(transformers, architecture).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert model.config.architectures == [architecture]
     assert not any(report.values())
+
+
+# What else a checkpoint, or a NeMo-Run experiment, of the release can name.
+OTHER_RELEASED_NAMES = (
+    "cpu.layers.Attention cpu.layers.Norm cpu.lora.LoRA cpu.specs.gpt_block losses.bert.BertLoss "
+    "losses.dpo.PreferenceLoss losses.masked_token.MaskedTokenLoss losses.retrieval.RankingLoss "
+    "losses.preference.preference_losses losses.ranking.in_batch_losses megatron.moe.MegatronMoe "
+    "nemo.reductions.HardNegativeRankingLoss nemo.reductions.LossReduction recipes.runtime.folder.Resume "
+    "recipes.runtime.folder.RunFolder"
+)
+
+
+def test_every_released_name_still_resolves():
+    for name in OTHER_RELEASED_NAMES.split():
+        assert pydoc.locate(f"nemo_distloss.{name}").__name__ == name.rpartition(".")[2]
+
+
+def test_every_stored_name_is_known_by_that_name():
+    for name in stored.HOMES:
+        member = getattr(stored, name)
+        assert (member.__module__, member.__qualname__) == ("nemo_distloss.stored", name)
+
+
+def test_a_program_that_imports_only_nemo_opens_a_stored_run():
+    program = "import sys; from nemo.lightning import io; print(type(io.load_context(sys.argv[1]).model).__name__)"
+    command = [sys.executable, "-c", program, FIXTURES / "embedding/checkpoints/step=1-last"]
+    assert "EncoderModel" in subprocess.run(command, capture_output=True, text=True).stdout.splitlines()

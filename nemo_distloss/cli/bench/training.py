@@ -13,7 +13,7 @@ import torch
 
 from nemo_distloss.cli.bench.measure import peak_memory, reuse_freed_memory
 from nemo_distloss.nemo import DistLoss
-from nemo_distloss.recipes.config import load
+from nemo_distloss.runs.config import load
 
 _NAMES = ("NeMo with DistLoss", "stock NeMo")
 _VOCABULARY = 50257

@@ -27,11 +27,11 @@ from torch import Tensor
 from nemo_distloss import cpu
 from nemo_distloss.cli.check.layout import Layout, Row, error
 from nemo_distloss.cli.world import join_world, leave_world, world_store
-from nemo_distloss.cpu.specs import gpt_block
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron import FusedHead
 from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
 from nemo_distloss.megatron.weights import initialise, pieces
+from nemo_distloss.models.specs import gpt_block
 from nemo_distloss.nemo.callback import from_last_stage
 from nemo_distloss.nemo.reductions import Reduction, counterpart
 

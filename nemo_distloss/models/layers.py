@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from nemo_distloss.distributed.collectives import all_gather, gather
 from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import local_positions
+from nemo_distloss.stored import storable
 
 
+@storable
 class Norm:
     """Builds torch's LayerNorm or RMSNorm, marked so that Megatron adds up its gradients under SP."""
 
@@ -29,6 +31,7 @@ class Norm:
         return norm
 
 
+@storable
 class Attention(nn.Module):
     """Torch's fused attention. Under CP it gathers every rank's keys and values."""
 

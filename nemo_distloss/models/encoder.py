@@ -18,6 +18,7 @@ from nemo_distloss.losses.loss import Batch
 from nemo_distloss.losses.sequences import sequence_sums
 from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction
 from nemo_distloss.nemo.step import data_step
+from nemo_distloss.stored import storable
 
 
 class Encoder(BertModel):
@@ -76,6 +77,7 @@ class Encoder(BertModel):
         return owner.sharded_state_dict(self, *args, **kwargs)
 
 
+@storable
 def encoder_forward(model: Any, batch: Batch) -> Any:
     """Calls the model on a batch with the keys of NeMo's BERT, or of its embedding model."""
     if model.config.pooled:
@@ -83,6 +85,7 @@ def encoder_forward(model: Any, batch: Batch) -> Any:
     return model.module(batch["text"], batch["padding_mask"], batch["types"], lm_labels=batch["labels"])
 
 
+@storable
 @dataclass
 class EncoderConfig(llm.GPTConfig):
     """``transformer_layer_spec`` must be a function that gives a block of BERT's layers."""
@@ -101,6 +104,7 @@ class EncoderConfig(llm.GPTConfig):
         return Encoder(self, self.vocab_size or padded, vp_stage or 0)
 
 
+@storable
 class EncoderModel(llm.GPTModel):
     """NeMo's own BERT module insists on Transformer Engine. Its GPT module has nothing GPT's but these."""
 

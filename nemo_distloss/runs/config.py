@@ -18,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
 from nemo_distloss.data.text import blocks, existing_file
-from nemo_distloss.recipes.schema import RECIPES, Config
-from nemo_distloss.recipes.validate import validate
+from nemo_distloss.runs.schema import RECIPES, Config
+from nemo_distloss.runs.validate import validate
 
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
 _FOLDER = Path(configs.__file__).parent

@@ -13,13 +13,14 @@ from nemo.lightning import io
 from nemo.utils import AppState
 
 from nemo_distloss import _console
-from nemo_distloss.hub.families import FAMILIES, ROPE_SCALING
+from nemo_distloss.models.families import FAMILIES, ROPE_SCALING
+from nemo_distloss.models.specs import balances_over_dp
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.nemo.callback import real_vocabulary
-from nemo_distloss.recipes import runs
-from nemo_distloss.recipes.layers import balances_over_dp
-from nemo_distloss.recipes.schema import Model, Moe, Parallel
-from nemo_distloss.recipes.validate import check_layout
+from nemo_distloss.runs import files
+from nemo_distloss.runs.schema import Model, Moe, Parallel
+from nemo_distloss.runs.validate import check_layout
+from nemo_distloss.stored import storable
 
 _MODEL_SETTINGS = sorted(
     {name for family in FAMILIES.values() for name in (*family.fixed, *family.settings)}
@@ -38,6 +39,7 @@ def loss_callback(trainer: Any) -> DistLoss:
     return next(callback for callback in trainer.callbacks if isinstance(callback, DistLoss))
 
 
+@storable
 class RunFolder(nl.NeMoLogger):
     """From here on, what NeMo and Megatron print goes to ``logs/``."""
 
@@ -53,6 +55,7 @@ class RunFolder(nl.NeMoLogger):
         app_state.files_to_move, app_state.files_to_copy = [], self.files_to_copy  # NeMo would move the metrics aside
 
 
+@storable
 class Resume(nl.AutoResume):
     """Passes over an unfinished checkpoint where NeMo's would stop, and checks the layout before ranks start."""
 
@@ -62,7 +65,7 @@ class Resume(nl.AutoResume):
             super().setup(trainer, model)
 
     def _find_trainer_ckpt_path(self) -> Path | None:
-        return runs.last_checkpoint(out_dir())
+        return files.last_checkpoint(out_dir())
 
 
 def _check_built_layout(strategy: Any, ranks: int, config: Any) -> None:
@@ -107,6 +110,7 @@ def _data_identity(data: Any) -> dict[str, Any]:
     return identity | {"content": [_fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
 
 
+@storable
 class RunRecord(pl.Callback, io.IOMixin):
     """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that."""
 
@@ -123,13 +127,13 @@ class RunRecord(pl.Callback, io.IOMixin):
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
             | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
         }
-        runs.check_same_run(out_dir(), identity)
+        files.check_same_run(out_dir(), identity)
         trainer.strategy.barrier()
         if trainer.is_global_zero:
             pl_module.tokenizer.tokenizer.save_pretrained(out_dir() / "tokenizer")
-            runs.write_whole(
-                out_dir() / runs.RECORD,
-                json.dumps({"format": runs.FORMAT, "recipe": self.recipe, **identity}, indent=2),
+            files.write_whole(
+                out_dir() / files.RECORD,
+                json.dumps({"format": files.FORMAT, "recipe": self.recipe, **identity}, indent=2),
             )
 
     def on_exception(self, *_: Any) -> None:

@@ -1,16 +1,21 @@
-"""Blocks of layers that need no Transformer Engine. Each function fits NeMo's ``transformer_layer_spec``."""
+"""The blocks of layers of our models. Each function that gives one fits NeMo's ``transformer_layer_spec``."""
 
+import copy
 from typing import Any
 
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+import torch
+from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from nemo.collections.llm.bert.model.bert_spec import get_bert_layer_local_spec_postln
 
-from nemo_distloss.cpu.layers import Attention, Norm
+from nemo_distloss.megatron import moe_spec
+from nemo_distloss.models.layers import Attention, Norm
+from nemo_distloss.stored import storable
 
 
+@storable
 def gpt_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """Megatron's local GPT layers, with our attention and norms."""
     if config.multi_latent_attention:
@@ -26,9 +31,34 @@ def gpt_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmo
     return TransformerBlockSubmodules(block.layer_specs, layer_norm=Norm)
 
 
+@storable
 def encoder_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """BERT's layers, which normalise after each residual and have no final norm."""
     layer = get_bert_layer_local_spec_postln()
     layer.submodules.post_att_layernorm = layer.submodules.post_mlp_layernorm = Norm
     layer.submodules.self_attention.submodules.core_attention = Attention
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage))
+
+
+@storable
+def gpt_layers(config: Any, vp_stage: int | None = None) -> Any:
+    """Transformer Engine's layers where they can run, and otherwise ``gpt_block``."""
+    if HAVE_TE and torch.cuda.is_available() and (config.bf16 or config.fp16):  # its CP and packing need 16 bits
+        return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=vp_stage)
+    return gpt_block(config, vp_stage)
+
+
+@storable
+def moe_layers(config: Any, vp_stage: int | None = None, balance_over_dp: bool = False) -> Any:
+    """The same, with our MoE layer wherever Megatron would put its own."""
+    if config.num_moe_experts is None:
+        raise ValueError("distloss_moe_layers needs a model with num_moe_experts")
+    block = copy.deepcopy(gpt_layers(config, vp_stage))
+    for layer in block.layer_specs:
+        if layer.submodules.mlp.module is MoELayer:
+            layer.submodules.mlp = moe_spec(balance_over_dp=balance_over_dp)
+    return block
+
+
+def balances_over_dp(config: Any) -> bool:
+    return getattr(config.transformer_layer_spec, "keywords", {}).get("balance_over_dp", False)

@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from nemo_distloss.hub.checkpoint import read_checkpoint
-from nemo_distloss.hub.families import BERT, BERT_WITH_HEADS, GPT2, LLAMA, MIXTRAL, ROPE_SCALING, Family, Settings
+from nemo_distloss.models.checkpoint import read_checkpoint
+from nemo_distloss.models.families import BERT, BERT_WITH_HEADS, GPT2, LLAMA, MIXTRAL, ROPE_SCALING, Family, Settings
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
 _NO_COUNTERPART = ("window_size", "rotary_interleaved", "seq_len_interpolation_factor")

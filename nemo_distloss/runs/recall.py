@@ -10,8 +10,9 @@ from nemo.lightning import io
 from nemo_distloss._console import say
 from nemo_distloss.data.triplets import text_id
 from nemo_distloss.nemo.predict import predict
-from nemo_distloss.recipes.runs import write_whole
-from nemo_distloss.recipes.runtime.folder import out_dir
+from nemo_distloss.runs.files import write_whole
+from nemo_distloss.runs.folder import out_dir
+from nemo_distloss.stored import storable
 
 
 def _recall(trainer: Any) -> dict[str, float]:
@@ -33,6 +34,7 @@ def _recall(trainer: Any) -> dict[str, float]:
     return recalls | {"queries": len(ranks), "documents": len(documents)}
 
 
+@storable
 class Recall(pl.Callback, io.IOMixin):
     """Says it, and keeps it in ``recall.json``."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from nemo_distloss.hub.families import FAMILIES, ROPE_SCALING, Family
+from nemo_distloss.models.families import FAMILIES, ROPE_SCALING, Family
 
 # An embedding model has no use for these parts of a BERT checkpoint.
 _BERT_HEADS = ("cls.", "pooler.", "bert.pooler.")

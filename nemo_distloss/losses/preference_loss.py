@@ -9,8 +9,9 @@ from torch import Tensor
 from nemo_distloss._checks import check_range, check_shape
 from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
 from nemo_distloss.losses.masked_token import token_weights, weighted
-from nemo_distloss.losses.preference import FORMULAS, Settings, scores
+from nemo_distloss.losses.preference_formulas import FORMULAS, Settings, scores
 from nemo_distloss.losses.sequences import per_token, sequence_sums
+from nemo_distloss.stored import storable
 from nemo_distloss.vocab.head import Head
 
 _PER_PAIR = ("preference_loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
@@ -27,6 +28,7 @@ def answer_log_probs(batch: Batch, output: Any) -> Tensor:
     return sequence_sums(weighted(log_probs, weights).double(), batch)
 
 
+@storable
 @dataclass
 class PreferenceLoss(Loss):
     """The mean of ``preference_losses`` over pairs, plus an NLL term that is a mean over chosen tokens.

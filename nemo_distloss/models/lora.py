@@ -6,7 +6,10 @@ from typing import Any
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from nemo.collections.llm.peft import lora, utils
 
+from nemo_distloss.stored import storable
 
+
+@storable
 @dataclass
 class LoRA(lora.LoRA):
     """Wraps Megatron's parallel linear layers in the adapters that NeMo's own would use."""

@@ -5,7 +5,10 @@ from typing import Any
 import lightning.pytorch as pl
 from nemo.lightning import io
 
+from nemo_distloss.stored import storable
 
+
+@storable
 class Stretch(pl.Callback, io.IOMixin):
     """NeMo restores the schedule's old end with the rest of its state, and would stay at ``min_lr`` from there."""
 

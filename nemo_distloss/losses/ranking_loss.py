@@ -11,9 +11,11 @@ from nemo_distloss._checks import check_count
 from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.loss import Batch, Loss, real_samples, required
-from nemo_distloss.losses.ranking import Examples, Ranking, checked_examples
+from nemo_distloss.losses.ranking_formulas import Examples, Ranking, checked_examples
+from nemo_distloss.stored import storable
 
 
+@storable
 @dataclass
 class RankingLoss(Loss):
     """The mean ranking loss over examples. It also reports accuracy and the mean reciprocal rank.

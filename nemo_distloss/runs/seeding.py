@@ -8,12 +8,14 @@ from megatron.core import tensor_parallel
 from nemo.lightning import io
 
 from nemo_distloss.distributed.groups import rank_in, resolve
-from nemo_distloss.hub.load import Weights
 from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.weights import fill, initialise
+from nemo_distloss.models.load import Weights
 from nemo_distloss.nemo.callback import real_vocabulary
+from nemo_distloss.stored import storable
 
 
+@storable
 class Seeding(pl.Callback, io.IOMixin):
     """Draws the first weights alike at every layout, or takes them from the Hugging Face model ``source``."""
 

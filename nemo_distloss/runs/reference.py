@@ -11,10 +11,11 @@ import torch.distributed as dist
 from nemo.lightning import io
 
 from nemo_distloss._console import say
-from nemo_distloss.losses.dpo import answer_log_probs
+from nemo_distloss.losses.preference_loss import answer_log_probs
 from nemo_distloss.nemo.predict import predict
-from nemo_distloss.recipes.runs import write_whole
-from nemo_distloss.recipes.runtime.folder import loss_callback, out_dir
+from nemo_distloss.runs.files import write_whole
+from nemo_distloss.runs.folder import loss_callback, out_dir
+from nemo_distloss.stored import storable
 
 
 def _weights_digest(trainer: Any) -> str:
@@ -27,6 +28,7 @@ def _weights_digest(trainer: Any) -> str:
     return hashlib.sha256(" ".join(sorted(set(everyone))).encode()).hexdigest()
 
 
+@storable
 class Reference(pl.Callback, io.IOMixin):
     """The file names the tokens and the weights that made it, and each checkpoint names the same weights."""
 

@@ -13,14 +13,13 @@ from nemo.collections import llm
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, MegatronOptimizerModule
 
 from nemo_distloss.nemo import DistLoss
-from nemo_distloss.recipes.cpu import on_cpu
-from nemo_distloss.recipes.models import Start
-from nemo_distloss.recipes.runtime.folder import Resume, RunFolder, RunRecord
-from nemo_distloss.recipes.runtime.progress import Progress
-from nemo_distloss.recipes.runtime.schedule import Stretch
-from nemo_distloss.recipes.runtime.seeding import Seeding
-from nemo_distloss.recipes.schema import HEAD_KEYS, Config, Data
-from nemo_distloss.recipes.validate import world_size
+from nemo_distloss.runs.folder import Resume, RunFolder, RunRecord
+from nemo_distloss.runs.progress import Progress
+from nemo_distloss.runs.schedule import Stretch
+from nemo_distloss.runs.schema import HEAD_KEYS, Config, Data
+from nemo_distloss.runs.seeding import Seeding
+from nemo_distloss.runs.start import Start
+from nemo_distloss.runs.validate import world_size
 
 
 def data_module(kind: type, config: Config, tokenizer: Any, **options: Any) -> run.Config[Any]:
@@ -126,10 +125,4 @@ def assemble(
         log=run.Config(RunFolder, explicit_log_dir=config.out_dir, ckpt=checkpoint),
         resume=run.Config(Resume, restore_config=restore, resume_if_exists=True, resume_ignore_no_checkpoint=True),
     )
-    if settings.accelerator == "gpu" or (settings.accelerator == "auto" and torch.cuda.is_available()):
-        return recipe
-    if settings.distributed_optimizer:
-        raise ValueError(
-            "without a GPU the distributed optimizer cannot be saved: set trainer.distributed_optimizer=false"
-        )
-    return on_cpu(recipe)
+    return recipe

@@ -8,7 +8,7 @@ from typing import Any
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.losses import MaskedTokenLoss, PreferenceLoss, RankingLoss
-from nemo_distloss.recipes.schema import RECIPES, Config, Data, Model, Moe, Parallel
+from nemo_distloss.runs.schema import RECIPES, Config, Data, Model, Moe, Parallel
 from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")

@@ -8,11 +8,11 @@ from nemo.collections import llm
 from nemo.collections.llm.gpt.model import base
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
-from nemo_distloss.cpu.lora import LoRA
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.models.lora import LoRA
+from nemo_distloss.models.specs import gpt_layers
 from nemo_distloss.nemo.step import data_step
-from nemo_distloss.recipes.layers import gpt_layers
 
 _MODEL = {
     "masked_softmax_fusion": False,

@@ -13,10 +13,11 @@ from nemo_distloss._console import say
 from nemo_distloss.distributed.groups import resolve, size_of
 from nemo_distloss.kernels.backends import select
 from nemo_distloss.losses import RankingLoss
-from nemo_distloss.recipes import runs
-from nemo_distloss.recipes.layers import balances_over_dp
-from nemo_distloss.recipes.runtime.folder import loss_callback, out_dir
-from nemo_distloss.recipes.runtime.plot import plot_run
+from nemo_distloss.models.specs import balances_over_dp
+from nemo_distloss.runs import files
+from nemo_distloss.runs.folder import loss_callback, out_dir
+from nemo_distloss.runs.plot import plot_run
+from nemo_distloss.stored import storable
 
 _SHOWN = ("loss", "grad_norm", "accuracy", "sop_accuracy", "reward_accuracy", "mrr", "moe/aux_loss", "moe/dropped")
 _KERNELS = {"cpu": "C++", "triton": "Triton", "torch": "plain torch"}
@@ -34,6 +35,7 @@ def _pools(trainer: Any, config: Any) -> Iterator[str]:
         yield f"The balance loss pools {size * (ranks if balances_over_dp(config) else 1)} sequences{capacity}."
 
 
+@storable
 class Progress(pl.Callback, io.IOMixin):
     def __init__(self) -> None:
         self._started = self._shown = self._lr = 0.0
@@ -42,11 +44,11 @@ class Progress(pl.Callback, io.IOMixin):
         for pool in _pools(trainer, pl_module.config):
             say(pool)
         if trainer.global_step:
-            say(f"Resuming at step {trainer.global_step} from {runs.last_checkpoint(out_dir())}.")
+            say(f"Resuming at step {trainer.global_step} from {files.last_checkpoint(out_dir())}.")
         if trainer.is_global_zero:  # steps after the checkpoint are about to run again
-            for path in (out_dir() / runs.METRICS, out_dir() / runs.VALIDATION):
-                kept = [row for row in runs.read_lines(path) if row["step"] < trainer.global_step]
-                runs.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
+            for path in (out_dir() / files.METRICS, out_dir() / files.VALIDATION):
+                kept = [row for row in files.read_lines(path) if row["step"] < trainer.global_step]
+                files.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         self._started, self._lr = time.monotonic(), trainer.optimizers[0].param_groups[0]["lr"]
@@ -59,7 +61,7 @@ class Progress(pl.Callback, io.IOMixin):
         if not math.isfinite(row["grad_norm"]):
             raise FloatingPointError(f"step {step} is not finite: grad_norm = {row['grad_norm']}")
         if trainer.is_global_zero:
-            runs.append_line(out_dir() / runs.METRICS, row)
+            files.append_line(out_dir() / files.METRICS, row)
         last = trainer.global_step == trainer.max_steps
         if last or step % max(1, trainer.max_steps // 10) == 0 or now - self._shown > _QUIET_SECONDS:
             self._shown = now
@@ -70,18 +72,18 @@ class Progress(pl.Callback, io.IOMixin):
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         metrics = loss_callback(trainer).validation_metrics
         if trainer.is_global_zero and not trainer.sanity_checking:
-            runs.append_line(out_dir() / runs.VALIDATION, {"step": trainer.global_step - 1, **metrics})
+            files.append_line(out_dir() / files.VALIDATION, {"step": trainer.global_step - 1, **metrics})
             say("  ".join(f"val_{name} {metrics[f'val_{name}']:.4f}" for name in _SHOWN if f"val_{name}" in metrics))
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        rows = runs.read_lines(out_dir() / runs.METRICS) if trainer.is_global_zero else []
+        rows = files.read_lines(out_dir() / files.METRICS) if trainer.is_global_zero else []
         if not rows:
             return
         if not self._started:
             say(f"This run has already done {trainer.global_step} steps; raise trainer.max_steps to go on.")
-        plot_run(rows, runs.read_lines(out_dir() / runs.VALIDATION), out_dir() / "loss.png")
+        plot_run(rows, files.read_lines(out_dir() / files.VALIDATION), out_dir() / "loss.png")
         warm = rows[1:] or rows
         speed = sum(row["tokens"] for row in warm) / sum(row["seconds"] for row in warm)
         say(f"Loss {rows[0]['loss']:.4f} -> {rows[-1]['loss']:.4f} in {len(rows)} steps, {speed:,.0f} tokens a second.")
         say(f"Kernel: {_KERNELS[select(trainer.strategy.root_device)[0]]}.")
-        say(f"Files: {out_dir()}/ has {runs.METRICS}, loss.png, checkpoints/ and logs/.")
+        say(f"Files: {out_dir()}/ has {files.METRICS}, loss.png, checkpoints/ and logs/.")

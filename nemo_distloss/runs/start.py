@@ -13,17 +13,16 @@ from nemo.collections.llm.fn.activation import openai_gelu
 from nemo.collections.llm.gpt.model.llama import Llama31Config
 from nemo.lightning import io
 
-from nemo_distloss.cpu.specs import encoder_block
 from nemo_distloss.data.tokenizer import Tokenizer
-from nemo_distloss.hub.checkpoint import embedding_rows
-from nemo_distloss.hub.families import FAMILIES, Family
-from nemo_distloss.hub.load import read_settings
 from nemo_distloss.megatron.batch import gpt_forward
-from nemo_distloss.nemo.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.checkpoint import embedding_rows
+from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.families import FAMILIES, Family
+from nemo_distloss.models.load import read_settings
+from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.nemo.step import data_step
-from nemo_distloss.recipes.layers import gpt_layers, moe_layers
-from nemo_distloss.recipes.runs import nemo_checkpoint
-from nemo_distloss.recipes.schema import RECIPES, Config, Moe
+from nemo_distloss.runs.files import nemo_checkpoint
+from nemo_distloss.runs.schema import RECIPES, Config, Moe
 
 _ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "openai_gelu": openai_gelu}
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nemo_distloss.stored import storable
+
 
 @dataclass
 class Moe:
@@ -55,6 +57,7 @@ class HeadLoss(Loss):
 HEAD_KEYS = ("fused_head", "schedule", "chunk_size", "skip_ignored")  # they change the cost, and not the loss
 
 
+@storable
 @dataclass
 class MaskedTokenLoss(HeadLoss):
     label_smoothing: float = 0.0
@@ -62,6 +65,7 @@ class MaskedTokenLoss(HeadLoss):
     average: str = "token"
 
 
+@storable
 @dataclass
 class BertLoss(HeadLoss):
     add_sop_loss: bool = True

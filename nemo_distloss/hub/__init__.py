@@ -1,1 +1,0 @@
-"""Weights to and from Hugging Face models. Internal."""
