@@ -1,9 +1,9 @@
 """NeMo's strategy, on gloo ranks."""
 
 import os
-from typing import Any
 
 import torch.distributed as dist
+from nemo.collections import llm
 from nemo.lightning import MegatronStrategy
 
 from nemo_distloss._console import say
@@ -16,7 +16,7 @@ from nemo_distloss.stored import storable
 class CpuStrategy(MegatronStrategy):
     """Switches the CPU mode on when a run starts, and not when it is merely configured or loaded."""
 
-    def connect(self, model: Any) -> None:
+    def connect(self, model: llm.GPTModel) -> None:
         enable()
         super().connect(model)
 

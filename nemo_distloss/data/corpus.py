@@ -107,5 +107,5 @@ class BertData(DataModule):
         text[chosen] = np.where(fate < 0.8, special("mask"), np.where(fate < 0.9, others, labels[chosen]))
         mask[chosen] = 1
         types = np.arange(len(labels)) > len(first) + 1
-        rows = {"text": text, "types": types, "labels": labels, "loss_mask": mask, "padding_mask": np.ones_like(mask)}
+        rows = {"text": text, "types": types, "labels": labels, "loss_mask": mask, "attention_mask": np.ones_like(mask)}
         return dict(zip(rows, padded(list(rows.values()), self.seq_length), strict=True), is_random=swapped)

@@ -17,7 +17,7 @@ function          forward                   the result is used        backward
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,8 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._autograd import first_order
 from nemo_distloss.distributed.groups import rank_in, size_of
+
+_Value = TypeVar("_Value")
 
 # torch 2.13 renamed these two and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -135,6 +137,14 @@ def exchange(tensor: Tensor, send: list[int], receive: list[int], group: Process
     there = partial(_all_to_all, send=send, receive=receive, group=group)
     back = partial(_all_to_all, send=receive, receive=send, group=group)
     return _LinearMap.apply(tensor, (there, back))
+
+
+def from_last_rank(value: _Value, group: ProcessGroup | None) -> _Value:
+    """What the group's last rank passes, on every rank. Any picklable value will do."""
+    box = [value]
+    if group is not None:
+        dist.broadcast_object_list(box, dist.get_process_group_ranks(group)[-1], group=group)
+    return box[0]
 
 
 def pad_to(tensor: Tensor, length: int, dim: int = 0) -> Tensor:

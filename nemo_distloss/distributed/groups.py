@@ -1,6 +1,10 @@
-"""Turns a group argument into a process group, or ``None`` where there is nobody to talk to."""
+"""The process groups of a run. Inside the package a group is ``None`` where there is nobody to talk to.
+
+``"auto"`` is resolved only where a user's call comes in: by ``resolve`` for one argument, or by ``Groups.find``.
+"""
 
 import sys
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import torch.distributed as dist
@@ -40,6 +44,29 @@ def resolve(group: Group, kind: Kind) -> ProcessGroup | None:
     if not isinstance(group, ProcessGroup):
         raise TypeError(f"a group must be a ProcessGroup that holds this rank, None or 'auto', got {group!r}")
     return group if dist.get_world_size(group) > 1 else None
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The groups that adapters, losses and layers share. They are found once, and passed down."""
+
+    tp: ProcessGroup | None
+    cp: ProcessGroup | None
+    dp: ProcessGroup | None
+    pp: ProcessGroup | None
+    dp_cp: ProcessGroup | None
+    tp_cp: ProcessGroup | None
+    tp_dp_cp: ProcessGroup | None
+    ep: ProcessGroup | None
+    expert_tp: ProcessGroup | None
+    expert_dp: ProcessGroup | None
+
+    @staticmethod
+    def find() -> "Groups":
+        return Groups(**{kind: resolve("auto", kind) for kind in _GETTERS})
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Groups.find, ()  # a process group cannot be copied or pickled
 
 
 def size_of(group: ProcessGroup | None) -> int:

@@ -1,5 +1,6 @@
 """Losses as formulas on tensors. They need torch alone."""
 
+from nemo_distloss.losses.batch import Field
 from nemo_distloss.losses.bert import BertLoss, sentence_order_prediction_loss
 from nemo_distloss.losses.histogram import ScoreHistogram
 from nemo_distloss.losses.loss import Loss, average_losses_across_data_parallel_group
@@ -12,6 +13,7 @@ from nemo_distloss.losses.sequences import sequence_sums
 
 __all__ = [
     "BertLoss",
+    "Field",
     "Loss",
     "MaskedTokenLoss",
     "PreferenceLoss",

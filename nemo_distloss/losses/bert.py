@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from nemo_distloss.distributed.groups import rank_in, resolve
-from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
+from nemo_distloss.distributed.groups import rank_in
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
+from nemo_distloss.losses.loss import Loss, uses_head
 from nemo_distloss.losses.masked_token import MaskedTokenLoss, token_weights
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.cross_entropy import cross_entropy
@@ -25,7 +26,7 @@ def sentence_order_prediction_loss(tensor: Tensor, sentence_order: Tensor) -> Te
 def _orders(batch: Batch) -> Tensor:
     """``is_random``, but -1 on every CP rank except the first: only that one holds the pooled position."""
     orders = required(batch, "is_random").reshape(-1).long()
-    counted = real_samples(batch, len(orders), orders.device) & (rank_in(resolve("auto", "cp")) == 0)
+    counted = real_samples(batch, len(orders), orders.device) & (rank_in(MicroBatch.of(batch).groups.cp) == 0)
     return torch.where(counted, orders, -1)
 
 
@@ -39,7 +40,8 @@ class BertLoss(Loss):
 
     add_sop_loss: bool = True
 
-    batch_keys = ("labels", "loss_mask", "is_random", "sample_mask")
+    batch_fields: ClassVar = {"is_random": Field("sequence", padding=-1)}
+    batch_keys = ("labels", "loss_mask", "sample_mask", *batch_fields)
     _token_term = "lm_loss"
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
@@ -55,7 +57,8 @@ class BertLoss(Loss):
         if self.add_sop_loss:
             if logits is None:
                 raise ValueError("add_sop_loss needs a model with a binary head, and this one gave no binary_logits")
-            logits, orders = logits.reshape(-1, 2), _orders(batch)
+            logits = logits.reshape(-1, 2)
+            orders = _orders(batch)
             terms["sop_loss"] = cross_entropy(logits, orders, vocab=_ORDERS, ignore_index=-1, reduction="sum")
             terms["sop_accuracy"] = (logits.argmax(-1) == orders).sum()
         return terms

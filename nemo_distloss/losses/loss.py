@@ -2,29 +2,38 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import all_reduce
-from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.distributed.groups import Groups, resolve, size_of
+from nemo_distloss.losses.batch import Batch, Field
 
-Batch: TypeAlias = Mapping[str, Any]
 _Terms = TypeVar("_Terms", bound=Callable[..., Any])
 
 
 class Loss(ABC):
-    """A formula that knows nothing of micro-batches, ranks or Megatron's scaling.
+    """A formula written as sums and counts, which the adapter divides once for the whole step.
 
     Both methods see one micro-batch, and under context parallelism this rank's slice of it. The adapter
     adds each term's sums and counts over the step's micro-batches and its DP and CP ranks, and trains on::
 
         sum(weight(term) * sum / count for each term)
+
+    A loss that needs more than its own slice talks to other ranks itself: ``sequence_sums`` does over CP, and
+    in-batch negatives do over DP.
     """
 
     #: The keys of the batch that the loss reads. The adapter keeps them for it.
     batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask")
+    #: Further keys, each with its layout. Of one that is only in ``batch_keys``, the shape must tell the layout.
+    batch_fields: ClassVar[Mapping[str, Field]] = {}
+    #: Terms that are reported as their largest or smallest value, and not as a mean. ``terms`` gives that of the
+    #: micro-batch, which is passed over if its count is 0.
+    maxima: ClassVar[tuple[str, ...]] = ()
+    minima: ClassVar[tuple[str, ...]] = ()
 
     _token_term: str | None = None  # the term, if any, that counts the tokens of the loss mask as Megatron would
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # for a checkpoint to make it again
@@ -47,11 +56,22 @@ class Loss(ABC):
 
     def weight(self, term: str) -> float:
         """What a term's mean is multiplied by. A term of weight 0 is only reported."""
-        return 1.0
+        return float(term not in (*self.maxima, *self.minima))
 
     def report(self, means: Mapping[str, float]) -> Mapping[str, float]:
         """What to log, given every term's mean."""
         return means
+
+
+@runtime_checkable
+class LooksAhead(Protocol):
+    """A ``Loss`` that must see the whole step's output before it gives any micro-batch's terms."""
+
+    def look_ahead(self, batch: Batch, output: Any) -> Tensor:
+        """What to keep of one micro-batch's output, in a pass without gradients."""
+
+    def add_to_batches(self, seen: Sequence[Tensor], groups: Groups) -> Sequence[Batch]:
+        """From all that this rank kept, the keys that ``terms`` is to find in each of its micro-batches."""
 
 
 class HeadUse(NamedTuple):
@@ -69,19 +89,6 @@ def uses_head(weights: Callable[[Batch], Tensor], term: str | None = None) -> Ca
         return terms
 
     return declare
-
-
-def required(batch: Batch, key: str) -> Tensor:
-    if batch.get(key) is None:
-        present = sorted(name for name, value in batch.items() if value is not None)
-        raise ValueError(f"the loss needs {key!r} in the batch, which has only {present}")
-    return batch[key]
-
-
-def real_samples(batch: Batch, count: int, device: torch.device) -> Tensor:
-    """False for the filler that completes the last validation batch."""
-    mask = batch.get("sample_mask")
-    return torch.ones(count, dtype=torch.bool, device=device) if mask is None else mask.to(device, torch.bool)
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:

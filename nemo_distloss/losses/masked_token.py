@@ -10,9 +10,10 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_choice, check_shape
 from nemo_distloss._numbers import as_divisor
-from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.losses.loss import Batch, Loss, required, uses_head
+from nemo_distloss.losses.batch import Batch, MicroBatch, required
+from nemo_distloss.losses.loss import Loss, uses_head
 from nemo_distloss.losses.sequences import per_token, sequence_sums
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.formula import CrossEntropy
@@ -21,7 +22,8 @@ from nemo_distloss.vocab.head import Head
 
 def token_weights(batch: Batch) -> Tensor:
     """``loss_mask``, which may hold any weights, with 0 where the label is -100."""
-    weights, labels = required(batch, "loss_mask").double(), batch.get("labels")
+    weights = required(batch, "loss_mask").double()
+    labels = batch.get("labels")
     return weights if labels is None else torch.where(labels == -100, 0, weights)
 
 
@@ -64,9 +66,8 @@ class MaskedTokenLoss(Loss):
         if self.average == "token":
             return tokens
         # Every CP rank counts every sequence, to keep the count whole, so the sum is multiplied to match.
-        return (
-            tokens * size_of(resolve("auto", "cp")) / per_token(as_divisor(sequence_sums(tokens, batch)), tokens, batch)
-        )
+        lengths = per_token(as_divisor(sequence_sums(tokens, batch)), tokens, batch)
+        return tokens * size_of(MicroBatch.of(batch).groups.cp) / lengths
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)
@@ -81,7 +82,8 @@ class MaskedTokenLoss(Loss):
             if self.label_smoothing or self.z_loss:
                 raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")
             return {"lm_loss": weighted(output, weights).sum(), "nll": weighted(output.detach(), tokens).sum()}
-        labels, formula = required(batch, "labels"), CrossEntropy(self.label_smoothing, self.z_loss)
+        labels = required(batch, "labels")
+        formula = CrossEntropy(self.label_smoothing, self.z_loss)
         loss, rows = output._cross_entropy(formula, labels, weights, "sum", argmax=True)
         return {
             "lm_loss": loss,

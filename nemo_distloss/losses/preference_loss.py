@@ -1,13 +1,14 @@
 """The DPO family as a ``Loss`` on batches of pairs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_range, check_shape
-from nemo_distloss.losses.loss import Batch, Loss, real_samples, required, uses_head
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
+from nemo_distloss.losses.loss import Loss, uses_head
 from nemo_distloss.losses.masked_token import token_weights, weighted
 from nemo_distloss.losses.preference_formulas import FORMULAS, Settings, scores
 from nemo_distloss.losses.sequences import per_token, sequence_sums
@@ -44,7 +45,8 @@ class PreferenceLoss(Loss):
     gamma: float = 0.0
     nll_weight: float | None = None
 
-    batch_keys = ("labels", "loss_mask", "cu_seqlens", "ref_log_probs", "sample_mask")
+    batch_fields: ClassVar = {"ref_log_probs": Field("sequence")}
+    batch_keys = ("labels", "loss_mask", "cu_seqlens", "sample_mask", *batch_fields)
 
     def __post_init__(self) -> None:
         self._settings()
@@ -73,8 +75,9 @@ class PreferenceLoss(Loss):
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
         lengths, counted = self._pairs(batch)
         mask = required(batch, "loss_mask")
-        batch = {**batch, "loss_mask": mask * per_token(counted.repeat_interleave(2), mask, batch)}
-        log_probs, reference = answer_log_probs(batch, output), None
+        batch = MicroBatch.of(batch).updated({"loss_mask": mask * per_token(counted.repeat_interleave(2), mask, batch)})
+        log_probs = answer_log_probs(batch, output)
+        reference = None
         if self.needs_reference:
             reference = required(batch, "ref_log_probs").flatten()
             check_shape("ref_log_probs", reference, tuple(log_probs.shape), log_probs.device)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from nemo_distloss._checks import check_count
-from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.kernels.interface import stat_dtype
-from nemo_distloss.losses.loss import Batch, Loss, real_samples, required
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
+from nemo_distloss.losses.loss import Loss
 from nemo_distloss.losses.ranking_formulas import Examples, Ranking, checked_examples
 from nemo_distloss.stored import storable
 
@@ -38,7 +39,8 @@ class RankingLoss(Loss):
     clamp_scores: bool = False
     matryoshka_dims: Sequence[int] | None = None
 
-    batch_keys = ("input_ids", "negative_mask", "positive_ids", "sample_mask")
+    batch_fields: ClassVar = {"negative_mask": Field("sequence"), "positive_ids": Field("sequence")}
+    batch_keys = ("input_ids", "sample_mask", *batch_fields)
 
     def __post_init__(self) -> None:
         check_count("num_hard_negatives", self.num_hard_negatives, 0)
@@ -69,13 +71,16 @@ class RankingLoss(Loss):
 
     def terms(self, batch: Batch, output: Tensor) -> dict[str, Tensor]:
         rows = output.unflatten(0, (self._num_examples(len(output)), 2 + self.num_hard_negatives))
-        mask, ids = batch.get("negative_mask"), batch.get("positive_ids")
+        mask = batch.get("negative_mask")
+        ids = batch.get("positive_ids")
         if batch.get("sample_mask") is not None:  # filler must not stand in the pool either
             real = real_samples(batch, len(rows), rows.device)
-            rows, mask, ids = rows[real], None if mask is None else mask[real], None if ids is None else ids[real]
+            rows = rows[real]
+            mask = None if mask is None else mask[real]
+            ids = None if ids is None else ids[real]
         if mask is not None and self.matryoshka_dims:  # normalising would turn a NaN in filler into a gradient
             rows = torch.where(torch.nn.functional.pad(mask.bool(), (2, 0), value=True)[..., None], rows, 0)
-        group = resolve("auto", "dp") if self.gather else None
+        group = MicroBatch.of(batch).groups.dp if self.gather else None
         ranking = Ranking(self.scale, self.label_smoothing, self.in_batch, self.clamp_scores, group)
 
         def examples(prefix: Tensor) -> Examples:

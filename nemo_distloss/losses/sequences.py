@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import scale_grad
-from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.distributed.sequence import local_offsets, sum_sequences
-from nemo_distloss.losses.loss import Batch
+from nemo_distloss.losses.batch import Batch, MicroBatch
 
 
 def packed_boundaries(batch: Batch) -> Tensor | None:
@@ -33,8 +33,8 @@ def has_boundary_count(batch: Batch) -> bool:
     return isinstance(count, Tensor) and count.is_cpu
 
 
-def _offsets(values: Tensor, batch: Batch) -> Tensor | None:
-    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], resolve("auto", "cp"))
+def _offsets(values: Tensor, batch: MicroBatch) -> Tensor | None:
+    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], batch.groups.cp)
 
 
 def sequence_sums(values: Tensor, batch: Batch) -> Tensor:
@@ -43,14 +43,15 @@ def sequence_sums(values: Tensor, batch: Batch) -> Tensor:
     Every CP rank gets every sequence's sum, so a term made from them is added up CP times, and so is its
     count. The gradient here is that of all those copies together, which keeps the mean exact.
     """
-    group = resolve("auto", "cp")
+    batch = MicroBatch.of(batch)
+    group = batch.groups.cp
     values = values if values.is_floating_point() else values.double()
     return scale_grad(sum_sequences(values, _offsets(values, batch), group), size_of(group))
 
 
 def per_token(sequence_values: Tensor, like: Tensor, batch: Batch) -> Tensor:
     """Each sequence's value at each of its positions on this rank."""
-    offsets = _offsets(like, batch)
+    offsets = _offsets(like, MicroBatch.of(batch))
     if offsets is None:
         return sequence_values[:, None].expand_as(like)
     return sequence_values.repeat_interleave(offsets.diff().to(like.device), output_size=like.shape[1])[None]

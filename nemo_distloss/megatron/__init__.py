@@ -6,8 +6,8 @@ import_megatron()
 
 from nemo_distloss.megatron.forward_step import ForwardStep  # noqa: E402
 from nemo_distloss.megatron.head import FusedHead  # noqa: E402
+from nemo_distloss.megatron.instances import prepare_optimizer  # noqa: E402
 from nemo_distloss.megatron.moe import moe_metrics, moe_spec  # noqa: E402
 from nemo_distloss.megatron.objective import Objective  # noqa: E402
-from nemo_distloss.megatron.optimizer import prepare_optimizer  # noqa: E402
 
 __all__ = ["ForwardStep", "FusedHead", "Objective", "moe_metrics", "moe_spec", "prepare_optimizer"]

@@ -1,47 +1,59 @@
 """Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and packing."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
-from torch import Tensor
+from torch import Tensor, nn
 
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
-from nemo_distloss.losses.loss import Batch
+from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch
 from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries
-from nemo_distloss.megatron.moe_padding import routing_without
+from nemo_distloss.megatron.instances import routing_without
 from nemo_distloss.stored import storable
 
-_NEVER_PER_TOKEN = ("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask")
+
+def _is_per_token(batch: MicroBatch, key: str, tokens_shape: torch.Size) -> bool:
+    shape = batch[key].shape
+    fits = shape[:2] == tokens_shape
+    if key in batch.fields and batch.fields[key].per == "token" and not fits:
+        raise ValueError(
+            f"{key!r} is per token, so its shape must begin with {tuple(tokens_shape)}, got {tuple(shape)}"
+        )
+    field = batch.fields.get(key) or COMMON_FIELDS.get(key)
+    if field is None:  # nobody has declared it, so its shape must tell
+        return fits and not key.startswith(("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask"))
+    return fits and field.per == "token"
 
 
-def this_ranks_part(batch: Batch) -> dict[str, Any]:
-    """The batch on this rank's device, with its CP slice of every tensor that has a value for each token.
+def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> MicroBatch:
+    """These keys of a whole batch, or all, on this rank's device and with its CP slice of each per-token field.
 
     Unlike Megatron's slicing, this leaves other tensors whole and gives each packed sequence its own zigzag.
     """
-    group, part = resolve("auto", "cp"), dict(batch)
-    if group is not None:
-        keys = ("tokens", "labels", "input_ids")
-        tokens = next(batch[key] for key in keys if batch.get(key) is not None)
-        (rows, length), ranks = tokens.shape[:2], size_of(group)
+    part = {key: batch[key] for key in (batch if keys is None else keys)}
+    tensors = [key for key, value in part.items() if isinstance(value, Tensor)]
+    group = batch.groups.cp
+    if group is not None and tensors:
+        tokens = next(batch[key] for key in ("tokens", "labels", "input_ids") if batch.get(key) is not None)
+        rows, length = tokens.shape[:2]
         boundaries = packed_boundaries(with_boundary_count(batch))
         if boundaries is not None:
-            boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(ranks))
-        positions = local_positions(length, rank_in(group), ranks, tokens.device, cu_seqlens=boundaries)
-        for key, value in batch.items():
-            if not isinstance(value, Tensor) or key.startswith(_NEVER_PER_TOKEN):
-                continue
-            if key == "attention_mask" and value.dim() == 4:
-                part[key] = value[:, :, positions]
-            elif value.shape[:2] == (rows, length):
-                part[key] = value[:, positions]
-    device = torch.cuda.current_device()
-    return {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in part.items()}
+            boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(size_of(group)))
+        positions = local_positions(length, rank_in(group), size_of(group), tokens.device, cu_seqlens=boundaries)
+        for key in tensors:
+            if key == "attention_mask" and part[key].dim() == 4:
+                part[key] = part[key][:, :, positions]
+            elif _is_per_token(batch, key, tokens.shape[:2]):
+                part[key] = part[key][:, positions]
+    for key in tensors:
+        part[key] = part[key].to(torch.cuda.current_device(), non_blocking=True)
+    return MicroBatch(part, batch.groups, batch.fields)
 
 
-def with_boundary_count(batch: Batch, original: Batch | None = None) -> Batch:
+def with_boundary_count(batch: MicroBatch, original: Batch | None = None) -> MicroBatch:
     """The batch with NeMo's ``cu_seqlens_argmin`` on the host, where ``packed_boundaries`` needs it.
 
     Counting is a wait, unless ``original`` has the same boundaries, as the data loader gave them.
@@ -52,13 +64,13 @@ def with_boundary_count(batch: Batch, original: Batch | None = None) -> Batch:
     source = (original or {}).get("cu_seqlens")
     if source is None or source.shape != boundaries.shape:
         source = boundaries
-    return {**batch, "cu_seqlens_argmin": (source >= 0).sum(-1, keepdim=True).cpu()}
+    return batch.updated({"cu_seqlens_argmin": (source >= 0).sum(-1, keepdim=True).cpu()})
 
 
 @storable
-def gpt_forward(model: Any, batch: Batch, **options: Any) -> Any:
+def gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
-    if (boundaries := packed_boundaries(with_boundary_count(batch))) is not None:
+    if (boundaries := packed_boundaries(with_boundary_count(MicroBatch.of(batch)))) is not None:
         boundaries = boundaries.int()
         longest = int(boundaries.diff().max())
         options["packed_seq_params"] = PackedSeqParams(

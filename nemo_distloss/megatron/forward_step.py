@@ -1,36 +1,47 @@
 """A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
 
-from nemo_distloss.losses.loss import Batch, Loss
+from nemo_distloss.distributed.groups import Groups
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.loss import LooksAhead, Loss
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, with_boundary_count
+from nemo_distloss.megatron.driver import Held, StepDriver
 from nemo_distloss.megatron.head import FusedHead
-from nemo_distloss.megatron.instances import language_model
+from nemo_distloss.megatron.instances import call_as_each_step_starts
 from nemo_distloss.megatron.objective import Objective
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.vocab.plan import Schedule
 
 
 def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
-    whole = next(data_iterator)
-    return with_boundary_count(this_ranks_part(whole), whole)
+    return next(data_iterator)
 
 
-def _gpt_forward(model: Any, batch: Batch) -> Any:
+def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
     mask = batch.get("loss_mask") if getattr(language_model(model), "mtp_process", False) else None
     return gpt_forward(model, batch) if mask is None else gpt_forward(model, batch, loss_mask=mask.float())
+
+
+def _back_on_the_host(batch: MicroBatch) -> Held:
+    """Hold a batch that is on the device already. Its copies queue in the device's stream, so the host never waits."""
+    devices = {key: value.device for key, value in batch.items() if isinstance(value, Tensor) and value.is_cuda}
+    held = batch.updated({key: batch[key].to("cpu", non_blocking=True) for key in devices})
+    return lambda: held.updated({key: held[key].to(device, non_blocking=True) for key, device in devices.items()})
 
 
 class ForwardStep:
     """Give an instance to Megatron's schedule, or to Megatron-LM's ``pretrain``, as the forward step.
 
-    On a step's first micro-batch, the last pipeline stage draws all of them and counts. The schedule
-    returns one report for each, which ``objective.reduce`` and ``objective.metrics`` turn into numbers.
+    On a step's first micro-batch, the last pipeline stage draws all of them, holds them on the host, and counts. The
+    schedule returns one report for each, which ``objective.reduce`` and ``objective.metrics`` turn into numbers.
 
     Args:
         loss: ``None`` means ``MaskedTokenLoss()``.
@@ -54,41 +65,64 @@ class ForwardStep:
         skip_ignored: bool = True,
         num_microbatches: int | None = None,
         get_batch: Callable[[Any], Batch] = _next_batch,
-        forward: Callable[[Any, Batch], Any] = _gpt_forward,
+        forward: Callable[[nn.Module, Batch], Any] = _gpt_forward,
     ) -> None:
         self.objective = Objective(MaskedTokenLoss() if loss is None else loss)
         self._head = FusedHead(
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
-        self._num_microbatches, self._get_batch, self._forward = num_microbatches, get_batch, forward
-        self._drawn: deque[Batch] = deque()
-        self._counted = self._run = 0  # micro-batches of the current step
+        self._num_microbatches = num_microbatches
+        self._get_batch = get_batch
+        self._forward = forward
+        self._driver: StepDriver | None = None  # of the step that the last stage is in
+        self._counted = self._run = 0  # its micro-batches
 
-    def _start_step(self, model: Any) -> None:
-        counted, run, self._counted, self._run = self._counted, self._run, 0, 0
-        self._drawn.clear()
-        if run != counted:
-            raise RuntimeError(
-                f"the last step's gradient was wrong: the schedule ran {run} micro-batches, and num_microbatches "
-                f"was {counted}"
-            )
-        type(model).set_is_first_microbatch(model)
+    def _check_last_step(self) -> None:
+        problem = f"the schedule ran {self._run} micro-batches, and num_microbatches was {self._counted}"
+        was_right = self._run == self._counted
+        self._counted = self._run = 0
+        self._driver = None
+        if not was_right:
+            raise RuntimeError(f"the last step's gradient was wrong: {problem}")
 
-    def __call__(self, data_iterator: Any, model: Any) -> tuple[Any, Callable[[Any], Any]]:
+    def _new_driver(self, config: TransformerConfig) -> StepDriver:
+        driver = StepDriver(self.objective, self._head, config, Groups.find())
+        if driver.looks_ahead and driver.groups.pp is not None:  # the later stages are waiting inside the schedule
+            name = type(self.objective.loss).__name__
+            raise ValueError(f"{name} runs each step twice, which ForwardStep cannot do under pipeline parallelism")
+        return driver
+
+    def _draw(self, driver: StepDriver, data_iterator: Iterator[Any] | None, waits: bool) -> Held:
+        batch = driver.micro_batch(self._get_batch(data_iterator))
+        if self._get_batch is _next_batch:
+            return lambda: with_boundary_count(this_ranks_part(batch), batch)
+        return _back_on_the_host(with_boundary_count(batch)) if waits else lambda: batch
+
+    def _run_model(self, model: nn.Module, batch: Batch) -> Any:
+        with self._head.on(model):
+            return self._forward(model, batch)
+
+    def _start_step(self, driver: StepDriver, data_iterator: Iterator[Any] | None, model: nn.Module) -> None:
+        def run_ahead(look: Callable[[Batch, Any], None]) -> None:
+            for batch in (load() for load in driver.held):
+                look(batch, self._run_model(model, batch))
+
+        call_as_each_step_starts(model, self._check_last_step)
+        self._counted = self._num_microbatches or get_num_microbatches()
+        drawn = (self._draw(driver, data_iterator, waits=True) for _ in range(self._counted))
+        driver.start(drawn, run_ahead, trains=language_model(model).training)
+
+    def __call__(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
-        if not (core.post_process and core.training):
-            batch = self._get_batch(data_iterator)
-        else:
-            if not self._drawn:
-                if hasattr(type(model), "set_is_first_microbatch"):  # which the schedule calls as a step starts
-                    vars(model)["set_is_first_microbatch"] = partial(self._start_step, model)
-                self._counted = self._num_microbatches or get_num_microbatches()
-                self._drawn.extend([self._get_batch(data_iterator) for _ in range(self._counted)])
-                self.objective._count_ahead(self._drawn, core.config, self._head._skips_rows)
-            batch = self._drawn.popleft()
+        if core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead)):
+            if self._driver is None or not self._driver.held:
+                driver = self._new_driver(core.config)
+                self._start_step(driver, data_iterator, model)
+                self._driver = driver
+            batch = self._driver.next_batch()
             self._run += 1
-        with self._head.on(model):
-            output = self._forward(model, batch)
-        return output, partial(self.objective.loss_func, batch, config=core.config)
+        else:
+            batch = self._draw(self._new_driver(core.config), data_iterator, waits=False)()
+        return self._run_model(model, batch), partial(self.objective.loss_func, batch, config=core.config)

@@ -3,18 +3,20 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
 
 from nemo_distloss._console import note, warn
 from nemo_distloss.kernels.interface import Summary
-from nemo_distloss.megatron.instances import data_parallel_wrapper, language_model, overridden
+from nemo_distloss.megatron.instances import replacing_forward, replacing_loss
 from nemo_distloss.megatron.main_grad import ForecastRecord, MainGrad, has_main_grad
 from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, softcap_of
+from nemo_distloss.megatron.wrappers import data_parallel_wrapper, language_model
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head, LogitsHead
@@ -75,7 +77,7 @@ class FusedHead:
         self._said: set[str] = set()
 
     @property
-    def _skips_rows(self) -> bool:
+    def skips_rows(self) -> bool:
         return bool(self.fused) and self.options.skip_ignored
 
     def _is_new(self, topic: str) -> bool:
@@ -105,10 +107,18 @@ class FusedHead:
         with ExitStack() as stack:
             if core is not None and core.post_process and hasattr(core, "output_layer"):
                 forward = partial(self._forward, core, data_parallel_wrapper(model), core.forward)
-                stack.enter_context(overridden(core, "forward", forward))
+                stack.enter_context(replacing_forward(core, forward))
             yield
 
-    def _forward(self, model: Any, ddp: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self,
+        model: LanguageModule,
+        ddp: DistributedDataParallel,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         given = inspect.signature(forward).bind(*args, **kwargs).arguments | kwargs
         if given.get("labels") is None and given.get("lm_labels") is None:
             return forward(*args, **kwargs)
@@ -119,20 +129,25 @@ class FusedHead:
             self._decline(obstacle)
         # Multi-token prediction asks for its extra layers' per-token losses first.
         extra_losses = list(range(model.config.mtp_num_layers if getattr(model, "mtp_process", False) else 0))
-        with ExitStack() as stack:
-            loss = partial(self._loss, model, extra_losses)
-            stack.enter_context(overridden(model, "compute_language_model_loss", loss))
-            if self.fused and not obstacle:
-                size = self.vocab_size
-                if masks_padding(model):  # the head leaves those columns out instead
-                    size = min(size or model.vocab_size, model.tokenizer.vocab_size)
-                    stack.enter_context(overridden(model, "tokenizer", None))
-                # Only forward is replaced, so DDP's pre-hook still waits for the weight.
-                stack.enter_context(overridden(model.output_layer, "forward", partial(self._project, model, ddp, size)))
+        fuses = bool(self.fused) and not obstacle
+        size = self.vocab_size
+        if is_masked := fuses and masks_padding(model):  # the head leaves those columns out instead
+            size = min(size or model.vocab_size, model.tokenizer.vocab_size)
+        project = partial(self._project, model, ddp, size)
+        with (
+            replacing_loss(model, partial(self._loss, model, extra_losses), is_masked),
+            replacing_forward(model.output_layer, project) if fuses else nullcontext(),
+        ):
             return forward(*args, **kwargs)
 
     def _project(
-        self, model: Any, ddp: Any, size: int | None, input_: Tensor, weight: Any = None, **options: Any
+        self,
+        model: LanguageModule,
+        ddp: DistributedDataParallel,
+        size: int | None,
+        input_: Tensor,
+        weight: Tensor | None = None,
+        **options: Any,
     ) -> tuple[Head, Tensor | None]:
         layer = model.output_layer
         softcap = softcap_of(layer)
@@ -158,11 +173,13 @@ class FusedHead:
             vars(head).update(softcap=softcap, unfused=unfused)
         return head, layer.bias if layer.skip_bias_add else None
 
-    def _from_logits(self, model: Any, logits: Tensor) -> Head:
+    def _from_logits(self, model: LanguageModule, logits: Tensor) -> Head:
         whole = logits.shape[-1] == model.vocab_size  # a layer that gathers its output
-        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, None if whole else "auto"))
+        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, None if whole else model.pg_collection.tp))
 
-    def _loss(self, model: Any, extra_losses: list[int], labels: Tensor, logits: Any) -> Head | Tensor:
+    def _loss(
+        self, model: LanguageModule, extra_losses: list[int], labels: Tensor, logits: Head | Tensor
+    ) -> Head | Tensor:
         if isinstance(logits, Head):
             return logits
         head = self._from_logits(model, logits)

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nemo_distloss._checks import check_values
 from nemo_distloss._console import warn
-from nemo_distloss.megatron.instances import overridden
-
-_GUARD = "backward_guard"  # the weight's attribute while it has one
+from nemo_distloss.megatron.instances import guard_of, guarding, show_ddp_a_gradient
 
 
 def has_main_grad(weight: Tensor) -> bool:
@@ -57,7 +55,7 @@ class ForecastRecord:
 class MainGrad:
     """The ``GradientSink`` for one use of the head."""
 
-    def __init__(self, weight: Any, ddp: Any, record: ForecastRecord) -> None:
+    def __init__(self, weight: Tensor, ddp: DistributedDataParallel, record: ForecastRecord) -> None:
         self.weight = weight
         self.ddp = ddp
         self.trusts_forecasts = not record.has_missed
@@ -66,18 +64,18 @@ class MainGrad:
 
     @property
     def buffer(self) -> Tensor:
-        return self.weight.main_grad
+        return vars(self.weight)["main_grad"]
 
     @contextmanager
     def adding_ahead(self) -> Iterator[None]:
-        guard = getattr(self.weight, _GUARD, None) or _BackwardGuard(self.weight, self.ddp)
+        guard = guard_of(self.weight) or _BackwardGuard(self.weight, self.ddp)
         guard.waiting.add(self)
         yield
         self._version = self.buffer._version
 
     def reach_backward(self) -> bool:
-        _show_ddp_a_gradient(self.weight)
-        guard = getattr(self.weight, _GUARD, None)
+        show_ddp_a_gradient(self.weight)
+        guard = guard_of(self.weight)
         if guard is None or self not in guard.waiting:
             return False
         # Zeroed behind the guard's back. Megatron's schedules write nothing in between, so they do not wait here.
@@ -90,53 +88,26 @@ class MainGrad:
         return True
 
 
-def _show_ddp_a_gradient(weight: Any) -> None:
-    """With overlapped reduction, DDP's hook asserts that it got a gradient, and autograd may have none for it.
-
-    Only then does it get a zero that takes no memory, and the flag that makes it skip the addition. The flag is
-    put back at once: left on, it would discard what a tied embedding or a plain layer sends later in the step.
-    """
-    with torch.enable_grad():
-        accumulator = torch.autograd.graph.get_gradient_edge(weight).node
-    changes = ExitStack()
-
-    def before(grads: tuple[Tensor | None, ...]) -> None:
-        if grads[0] is None and weight.grad is None:
-            weight.grad = weight.new_zeros(()).expand_as(weight)
-            changes.callback(setattr, weight, "grad", None)
-            changes.enter_context(overridden(weight, "grad_added_to_main_grad", True))
-
-    changes.callback(accumulator.register_prehook(before).remove)
-    changes.callback(accumulator.register_hook(lambda *_: changes.close()).remove)  # it runs after DDP's
-
-
 class _BackwardGuard:
     """Exists while ``main_grad`` holds the gradient of a forward pass whose backward has not come.
 
     The rest of the model lacks that micro-batch, so the gradient may be zeroed, but not reduced or applied.
     """
 
-    def __init__(self, weight: Any, ddp: Any) -> None:
+    def __init__(self, weight: Tensor, ddp: DistributedDataParallel) -> None:
         self.weight = weight
         self.waiting: set[MainGrad] = set()
         self.hooks = ExitStack()
-        self.hooks.enter_context(overridden(weight, _GUARD, self))
+        self.hooks.enter_context(guarding(weight, self, ddp, self._refuse, self.hooks.close))
         self.hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)
-        if ddp is not None:
-            self.hooks.enter_context(overridden(ddp, "finish_grad_sync", self._refuse))
-            self.hooks.enter_context(overridden(ddp, "zero_grad_buffer", partial(self._zero, ddp.zero_grad_buffer)))
 
-    def _zero(self, zero_grad_buffer: Any, *args: Any, **kwargs: Any) -> None:
-        self.hooks.close()
-        zero_grad_buffer(*args, **kwargs)
-
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Megatron's mixed-precision optimizers train a copy of the weight, its ``main_param``."""
         ours = {id(self.weight), id(getattr(self.weight, "main_param", None))}
         if any(id(parameter) in ours for group in optimizer.param_groups for parameter in group["params"]):
             self._refuse()
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise RuntimeError(
             f"{len(self.waiting)} micro-batch(es) added the output layer's gradient to main_grad during forward "
             "(schedule='chunk') and were never back-propagated, so the step's gradient is wrong. Run a forward pass "

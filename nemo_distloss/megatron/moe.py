@@ -8,6 +8,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
@@ -15,10 +16,10 @@ from megatron.core.utils import make_sharded_tensor_for_checkpoint
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import all_reduce
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
-from nemo_distloss.megatron.instances import language_model
-from nemo_distloss.megatron.moe_checkpoint import Offsets, drop_extra_state, sharded_experts
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
+from nemo_distloss.megatron.moe_checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, check_settings
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
 from nemo_distloss.moe.layer import MoeOutput
@@ -28,13 +29,15 @@ from nemo_distloss.stored import storable
 _SCHEDULE_UNDOES_CP = tuple(map(int, megatron.core.__version__.split(".")[:2])) >= (0, 16)
 
 
-def _experts(config: Any) -> Experts:
+def _experts(config: TransformerConfig, groups: Groups) -> Experts:
     methods = (config.init_method, config.output_layer_init_method)
     experts = Experts(
         config.num_moe_experts,
         config.hidden_size,
         config.moe_ffn_hidden_size,
         activation="swiglu" if config.gated_linear_unit else "gelu",
+        ep_group=groups.ep,
+        tp_group=groups.expert_tp,
         init_methods=methods if config.perform_initialization else (id, id),
     ).to(config.params_dtype)
     for dim, weight in enumerate((experts.fc1, experts.fc2), start=1):
@@ -49,17 +52,20 @@ def _experts(config: Any) -> Experts:
 class MegatronMoe(MegatronModule):
     """Takes ``[positions, batch, hidden]``, and joins its auxiliary losses to the step's objective."""
 
-    def __init__(self, config: Any, balance_over_dp: bool = False, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, balance_over_dp: bool = False, **_: object) -> None:
         super().__init__(config)
         check_settings(config)
-        self.layer_number, self.balance_over_dp = 1, balance_over_dp
-        count, biased = config.num_moe_experts, config.moe_router_enable_expert_bias
+        self.layer_number = 1
+        self.balance_over_dp = balance_over_dp
+        self.groups = Groups.find()
+        count = config.num_moe_experts
+        biased = config.moe_router_enable_expert_bias
         self.layer = MoeLayer(
             config.hidden_size,
             count,
             MegatronRouter(config),
-            _experts(config),
-            balance_group=resolve("auto", "tp_dp_cp" if balance_over_dp else "tp_cp"),
+            _experts(config, self.groups),
+            balance_group=self.groups.tp_dp_cp if balance_over_dp else self.groups.tp_cp,
             expert_bias=ExpertBias(count, config.moe_router_bias_update_rate) if biased else None,
         )
         gate = self.layer.gate
@@ -74,7 +80,7 @@ class MegatronMoe(MegatronModule):
             self.layer.to(torch.cuda.current_device())
         #: Since the last ``moe_metrics``: micro-batches, the two losses, dropped choices, and each expert's load.
         self.totals: Tensor | None = None
-        #: Set before each call where Megatron passes none; see ``moe_padding``.
+        #: Set before each call where Megatron passes none; see ``routing_without``.
         self.padding_mask: Tensor | None = None
 
     def set_layer_number(self, layer_number: int) -> None:
@@ -82,10 +88,10 @@ class MegatronMoe(MegatronModule):
 
     def _loss_factor(self, hidden: Tensor) -> float:
         """What makes the step's objective the mean of its pools' losses, after Megatron's own scaling."""
-        cp = size_of(resolve("auto", "cp"))
-        dp = size_of(resolve("auto", "dp")) if self.balance_over_dp else 1
+        cp = size_of(self.groups.cp)
+        dp = size_of(self.groups.dp) if self.balance_over_dp else 1
         if self.config.calculate_per_token_loss:  # divided by all the step's tokens: multiply by the pool's
-            return hidden.shape[:-1].numel() * size_of(resolve("auto", "tp")) * cp * dp
+            return hidden.shape[:-1].numel() * size_of(self.groups.tp) * cp * dp
         return dp if _SCHEDULE_UNDOES_CP else dp * cp
 
     def _record(self, row: Tensor) -> None:
@@ -111,18 +117,26 @@ class MegatronMoe(MegatronModule):
     def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
         """``padding_mask`` is ``[batch, positions]``, true at padding."""
         padding_mask = self.padding_mask if padding_mask is None else padding_mask
-        padding, config = None if padding_mask is None else padding_mask.T.bool(), self.config
+        padding = None if padding_mask is None else padding_mask.T.bool()
+        config = self.config
         if padding is not None and len(padding) != len(hidden_states):  # not yet split for sequence parallelism
-            group = resolve("auto", "tp")
+            group = self.groups.tp
             padding = padding.chunk(size_of(group))[rank_in(group)]
         if self.training and config.recompute_granularity == "selective" and "moe" in config.recompute_modules:
             return tensor_parallel.checkpoint(lambda hidden: self._forward(hidden, padding), False, hidden_states), None
         return self._forward(hidden_states, padding), None
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Any = None) -> Any:
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
+    ) -> dict[str, Any]:
         layer: Any = self.layer
         state = sharded_experts(
-            layer.experts, f"{prefix}layer.experts.", f"{prefix}experts.experts.", sharded_offsets, metadata
+            layer.experts,
+            f"{prefix}layer.experts.",
+            f"{prefix}experts.experts.",
+            sharded_offsets,
+            metadata,
+            self.groups,
         )
         replicated = {"layer.gate.weight": layer.gate.weight}
         if layer.balancer is not None:
@@ -135,7 +149,7 @@ class MegatronMoe(MegatronModule):
         return state
 
 
-def _shared_experts(config: Any) -> Any:
+def _shared_experts(config: TransformerConfig) -> MegatronModule:
     """Megatron's own, which already has the right keys and tensor parallelism."""
     mlp = get_gpt_layer_local_spec(config.num_moe_experts).submodules.mlp
     builder = (mlp.keywords["submodules"] if hasattr(mlp, "keywords") else mlp.submodules).shared_experts
@@ -155,7 +169,7 @@ def moe_spec(*, balance_over_dp: bool = False) -> ModuleSpec:
     return ModuleSpec(module=MegatronMoe, params={"balance_over_dp": balance_over_dp})
 
 
-def moe_metrics(chunks: Sequence[Any]) -> dict[str, float]:
+def moe_metrics(chunks: Sequence[MegatronModule]) -> dict[str, float]:
     """The MoE layers' figures since the last call, averaged over layers. Call it on every rank, after a step.
 
     ``moe/load_N`` is expert N's share of the choices, and ``moe/min_load`` the smallest in any layer.
@@ -170,7 +184,8 @@ def moe_metrics(chunks: Sequence[Any]) -> dict[str, float]:
             if isinstance(layer, MegatronMoe) and layer.totals is not None:
                 table[layer.layer_number - 1] += layer.totals
                 layer.totals = None
-    table = all_reduce(all_reduce(table, resolve("auto", "tp_dp_cp")), resolve("auto", "pp")).cpu()
+    groups = Groups.find()
+    table = all_reduce(all_reduce(table, groups.tp_dp_cp), groups.pp).cpu()
     table = table[table[:, 0] > 0]
     if not len(table):
         return {}

@@ -6,10 +6,11 @@ import torch
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.moe import Experts
 
 Offsets = tuple[tuple[int, int, int], ...]  # (axis, this piece, pieces) of each stacked leading axis
+Metadata = dict[str, Any] | None
 
 
 def _place(prefix: str, expert: int, num_experts: int, offsets: Offsets, singleton: bool) -> tuple[str, Offsets]:
@@ -18,9 +19,12 @@ def _place(prefix: str, expert: int, num_experts: int, offsets: Offsets, singlet
     return prefix, (*offsets, (len(offsets), expert, num_experts))
 
 
-def _factory(experts: Experts, name: str, prefix: str, offsets: Offsets, singleton: bool) -> ShardedTensorFactory:
+def _factory(
+    experts: Experts, name: str, prefix: str, offsets: Offsets, singleton: bool, groups: Groups
+) -> ShardedTensorFactory:
     """One piece for each expert, and for each half of a SwiGLU weight."""
-    rank, ranks = rank_in(experts.tp_group), size_of(experts.tp_group)
+    rank = rank_in(groups.expert_tp)
+    ranks = size_of(groups.expert_tp)
     halves = 2 if name == "fc1" and experts.activation == "swiglu" else 1
     suffix = f"linear_{name}.weight"
 
@@ -43,16 +47,20 @@ def _factory(experts: Experts, name: str, prefix: str, offsets: Offsets, singlet
     def merge(pieces: list[Tensor]) -> Tensor:
         return torch.cat(pieces).unflatten(0, (len(experts.local), -1))
 
-    replica_id = (0, 0, rank_in(resolve("auto", "expert_dp")))
+    replica_id = (0, 0, rank_in(groups.expert_dp))
     return ShardedTensorFactory(prefix + suffix, getattr(experts, name), build, merge, replica_id)
 
 
-def sharded_experts(experts: Experts, prefix: str, key: str, offsets: Offsets, metadata: Any) -> dict[str, Any]:
+def sharded_experts(
+    experts: Experts, prefix: str, key: str, offsets: Offsets, metadata: Metadata, groups: Groups
+) -> dict[str, Any]:
     """``prefix`` names the experts in the module's own state dict, and ``key`` in the checkpoint."""
     singleton = (metadata or {}).get("singleton_local_shards", False)
-    state: dict[str, Any] = {prefix + name: _factory(experts, name, key, offsets, singleton) for name in ("fc1", "fc2")}
+    state: dict[str, Any] = {
+        prefix + name: _factory(experts, name, key, offsets, singleton, groups) for name in ("fc1", "fc2")
+    }
     # Megatron's linear layers refuse a checkpoint that lacks their (empty) extra state.
-    replica_id = (0, rank_in(experts.tp_group), rank_in(resolve("auto", "expert_dp")))
+    replica_id = (0, rank_in(groups.expert_tp), rank_in(groups.expert_dp))
     for expert in experts.local:
         start, leading = _place(key, expert, experts.num_experts, offsets, singleton)
         _, at, shape = zip(*leading, strict=True) if leading else ((), (0,), (1,))

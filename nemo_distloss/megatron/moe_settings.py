@@ -43,7 +43,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_settings(config: Any) -> None:
+def check_settings(config: TransformerConfig) -> None:
     """Refuse by name whatever the layer would otherwise ignore, fields of later Megatron releases included."""
     if config.num_moe_experts is None:
         raise ValueError("moe_spec needs config.num_moe_experts, which is None")
@@ -66,14 +66,14 @@ def check_settings(config: Any) -> None:
         raise ValueError(f"nemo_distloss's MoE layer does not implement {'; '.join(refused)}")
 
 
-def balance_weight(config: Any) -> float:
+def balance_weight(config: TransformerConfig) -> float:
     return config.moe_aux_loss_coeff if config.moe_router_load_balancing_type == "aux_loss" else 0.0
 
 
 class MegatronRouter(TopKRouter):
     """Megatron's capacity is a plain ceiling, and it seats first and second choices from one queue."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         softmax = config.moe_router_score_function == "softmax"
         super().__init__(
             config.moe_router_topk,

@@ -11,25 +11,26 @@ the loss function returns   by default                       with ``calculate_pe
 """
 
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
 from nemo_distloss._numbers import as_divisor
-from nemo_distloss.distributed.collectives import all_reduce
-from nemo_distloss.distributed.groups import resolve, size_of
-from nemo_distloss.losses.loss import Batch, HeadUse, Loss
+from nemo_distloss.distributed.collectives import all_gather, all_reduce
+from nemo_distloss.distributed.groups import Groups, size_of
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch import with_boundary_count
-from nemo_distloss.megatron.instances import overridden
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
-Report: TypeAlias = dict[str, Tensor]  # for each term, [sum, count]
+# For each term, [sum, count]. A maximum or minimum stands as if every item had that value.
+Report: TypeAlias = dict[str, Tensor]
 
 
 @dataclass
@@ -38,11 +39,9 @@ class _Step:
 
     totals: dict[str, Tensor]
     micro_batches: int
+    ranks: int
     uncounted: Tensor  # this rank's counts, less those of the micro-batches that have run
     remaining: int
-    # Only under a step driver, which keeps the micro-batches in order and leaves their scaling to the schedule:
-    head_use: HeadUse | None = None
-    head_rows: deque[int] = field(default_factory=deque)  # for each micro-batch that is still to run
 
 
 class Objective:
@@ -62,13 +61,14 @@ class Objective:
         #: The positions of the step that was counted last, over all DP and CP ranks.
         self.tokens = torch.zeros(())
         self._step: _Step | None = None
+        self._groups: Groups | None = None  # those of the last micro-batch
         self._warned = False
 
     def _counts(self, batch: Batch, device: torch.device) -> dict[str, Tensor]:
         counts = sorted(self.loss.counts(batch).items())
         return {term: torch.as_tensor(count, device=device, dtype=torch.float64).detach() for term, count in counts}
 
-    def _tokens(self, batch: Batch, config: Any) -> Tensor:
+    def _tokens(self, batch: Batch, config: TransformerConfig) -> Tensor:
         """The count that per-token mode is told.
 
         Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
@@ -81,11 +81,11 @@ class Objective:
                 return tensor.new_full((), tensor.numel(), dtype=torch.float64)
         raise ValueError(f"the batch must hold a tensor, got the keys {list(batch)}")
 
-    def count(self, batches: Iterable[Batch], config: Any) -> None:
+    def count(self, batches: Iterable[Batch], config: TransformerConfig) -> None:
         """Count this rank's micro-batches of the coming step. One all-reduce over DP and CP."""
         rows: list[Tensor] = []
         terms: list[str] = []
-        for batch in map(with_boundary_count, batches):
+        for batch in map(with_boundary_count, map(MicroBatch.of, batches)):
             tokens = self._tokens(batch, config)
             counts = self._counts(batch, tokens.device)
             if rows and list(counts) != terms:
@@ -93,38 +93,20 @@ class Objective:
             terms = list(counts)
             rows.append(torch.stack([*counts.values(), tokens]))
         ours = torch.stack(rows).sum(0)
-        *totals, self.tokens = all_reduce(ours, resolve("auto", "dp_cp"))
-        self._step = _Step(dict(zip(terms, totals, strict=True)), len(rows), ours[:-1].clone(), len(rows))
+        group = batch.groups.dp_cp
+        *totals, self.tokens = all_reduce(ours, group)
+        self._step = _Step(
+            dict(zip(terms, totals, strict=True)), len(rows), size_of(group), ours[:-1].clone(), len(rows)
+        )
 
-    def _count_ahead(self, batches: Iterable[Batch], config: Any, find_rows: bool) -> None:
-        """``count``, for a step driver. The fused head then learns its rows and its weight before it runs.
-
-        With ``find_rows`` the host waits for the device here, once a step, instead of at every use of the head.
-        """
-        use = getattr(self.loss.terms, "head_use", None)
-        rows = []
-
-        def noting_rows() -> Iterator[Batch]:
-            for batch in batches:
-                yield batch
-                if use is not None and find_rows:
-                    rows.append(use.weights(batch).count_nonzero())
-
-        self.count(noting_rows(), config)
-        assert self._step is not None
-        self._step.head_use = use
-        if rows:
-            self._step.head_rows.extend(torch.stack(rows).tolist())
-
-    def _forecast(self, step: _Step, use: HeadUse, config: Any) -> Forecast:
-        rows = step.head_rows.popleft() if step.head_rows else None
-        if use.term is None or not self.loss.weight(use.term):
-            return Forecast(rows)
-        per_token = getattr(config, "calculate_per_token_loss", False)
-        undone = self.tokens if per_token else size_of(resolve("auto", "dp_cp"))
-        weight = self.loss.weight(use.term) * undone / as_divisor(step.totals[use.term])
+    def weight_in_backward(self, term: str, config: TransformerConfig) -> Tensor | None:
+        """The gradient that the term's sum will get in the step that was just counted, if it gets one."""
+        if self._step is None or not self.loss.weight(term):
+            return None
+        undone = self.tokens if getattr(config, "calculate_per_token_loss", False) else self._step.ranks
+        weight = self.loss.weight(term) * undone / as_divisor(self._step.totals[term])
         scale_loss = getattr(config, "grad_scale_func", None)
-        return Forecast(rows, weight if scale_loss is None else scale_loss(weight).reshape(()))
+        return weight if scale_loss is None else scale_loss(weight).reshape(())
 
     def _evaluate(self, batch: Batch, output: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], Report]:
         """The weighted sums that are trained on, every count, and the report."""
@@ -133,22 +115,29 @@ class Objective:
         trained = [term for term in counts if self.loss.weight(term)]
         if not trained or not set(trained) <= set(sums) <= set(counts):
             raise ValueError(f"terms gave {sorted(sums)} and counts gave {list(counts)}; they must name the same terms")
-        for term, value in sums.items():
-            if value.dim():
-                raise ValueError(f"the term {term!r} must be a sum, got a tensor of shape {tuple(value.shape)}")
-        report = {term: torch.stack([sums[term].detach().double(), counts[term]]) for term in counts if term in sums}
+        report = {}
+        for term in filter(sums.__contains__, counts):
+            if sums[term].dim():
+                raise ValueError(f"the term {term!r} must be a sum, got a tensor of shape {tuple(sums[term].shape)}")
+            total = sums[term].detach().double()
+            if term in (*self.loss.maxima, *self.loss.minima):
+                if term in trained:
+                    raise ValueError(f"the term {term!r} is a maximum or minimum, so its weight must be 0")
+                total = torch.where(counts[term] == 0, 0, total * counts[term])
+            report[term] = torch.stack([total, counts[term]])
         return {term: self.loss.weight(term) * sums[term] for term in trained}, counts, report
 
-    def loss_func(self, batch: Batch, output: Any, config: Any = None) -> tuple[Any, ...]:
+    def loss_func(self, batch: Batch, output: Any, config: TransformerConfig | None = None) -> tuple[Any, ...]:
         """What the schedule needs for one micro-batch, ending in a report of ``{term: [sum, count]}``.
 
         In a step that was not counted, the gradient is exact only with ``config.calculate_per_token_loss``
         and one term. Otherwise one warning says so.
         """
         step = self._step
-        forecast = self._forecast(step, step.head_use, config) if step and step.head_use else Forecast()
-        with _forecasting(output, forecast):
-            sums, counts, report = self._evaluate(with_boundary_count(batch), output)
+        batch = with_boundary_count(MicroBatch.of(batch))
+        self._groups = batch.groups
+        with _forecasting(output, batch.forecast):
+            sums, counts, report = self._evaluate(batch, output)
         per_token = getattr(config, "calculate_per_token_loss", False)
         if step is None:
             return (*self._uncounted(batch, sums, counts, config), report)
@@ -163,14 +152,15 @@ class Objective:
         share = _share(sums, step.totals)
         if per_token:
             return share * self.tokens.to(share.dtype), self._tokens(batch, config).int(), report
-        ranks = size_of(resolve("auto", "dp_cp"))
-        return share * (step.micro_batches * ranks), share.new_ones((), dtype=torch.int32), report
+        return share * (step.micro_batches * step.ranks), share.new_ones((), dtype=torch.int32), report
 
     def _uncounted(
-        self, batch: Batch, sums: dict[str, Tensor], counts: dict[str, Tensor], config: Any
+        self, batch: MicroBatch, sums: dict[str, Tensor], counts: dict[str, Tensor], config: TransformerConfig
     ) -> tuple[Tensor, ...]:
-        per_token, term = getattr(config, "calculate_per_token_loss", False), next(iter(sums))
-        single, of_tokens = len(sums) == 1, term == self.loss._token_term
+        per_token = getattr(config, "calculate_per_token_loss", False)
+        term = next(iter(sums))
+        single = len(sums) == 1
+        of_tokens = term == self.loss._token_term
         dense = getattr(config, "num_moe_experts", None) is None  # an MoE layer takes the count to be tokens
         exact = per_token and single and (dense or of_tokens)
         if not exact and not self._warned and sums[term].requires_grad:
@@ -186,19 +176,32 @@ class Objective:
             if sums[term].requires_grad:  # in validation only the report matters
                 check_values((count - count.round()).abs() < 1e-6, rule, count.item)
             return sums[term], count.round().int()
-        group = resolve("auto", "dp_cp")
+        group = batch.groups.dp_cp
         totals = all_reduce(torch.stack(list(counts.values())), group)
         share = _share(sums, dict(zip(counts, totals, strict=True)))
         if not per_token:
-            return (share * size_of(resolve("auto", "dp")),)
+            return (share * size_of(batch.groups.dp),)
         tokens = self._tokens(batch, config)
         return share * all_reduce(tokens, group).to(share.dtype), tokens.int()
 
+    def merge(self, reports: Sequence[Report]) -> Report:
+        """The report of everything that these cover."""
+        return {term: self._merge(term, torch.stack([report[term] for report in reports])) for term in reports[0]}
+
+    def _merge(self, term: str, parts: Tensor) -> Tensor:
+        if term not in (*self.loss.maxima, *self.loss.minima):
+            return parts.sum(0)
+        sums, counts = parts.T
+        sign = 1 if term in self.loss.maxima else -1
+        extreme = sign * torch.where(counts == 0, -torch.inf, sign * sums / counts).max()
+        count = counts.sum()
+        return torch.stack([torch.where(count == 0, 0, extreme * count), count])
+
     def reduce(self, reports: Sequence[Report]) -> Report:
-        """Add up the reports of this rank's micro-batches, then of all DP and CP ranks, with one all-reduce."""
-        terms = list(reports[0])
-        ours = torch.stack([torch.stack([report[term] for term in terms]) for report in reports]).sum(0)
-        return dict(zip(terms, all_reduce(ours, resolve("auto", "dp_cp")), strict=True))
+        """Merge the reports of this rank's micro-batches, then of all DP and CP ranks, with one all-gather."""
+        ours = self.merge(reports)
+        everyone = all_gather(torch.stack(list(ours.values()))[None], (self._groups or Groups.find()).dp_cp)
+        return {term: self._merge(term, parts) for term, parts in zip(ours, everyone.unbind(1), strict=True)}
 
     def value(self, totals: Report) -> Tensor:
         """The loss that ``totals``, from ``reduce``, stand for."""
@@ -216,11 +219,12 @@ class Objective:
 def _forecasting(output: Any, forecast: Forecast) -> Iterator[None]:
     """Tell the fused head in a model's output, for the length of the block. BERT's comes in a dict or a pair."""
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
-    with ExitStack() as stack:
-        for part in parts:
-            if isinstance(part, LinearHead):
-                stack.enter_context(overridden(part, "forecast", forecast))
-        yield
+    heads = [part for part in parts if isinstance(part, LinearHead)]
+    for head in heads:
+        head.forecast = forecast
+    yield
+    for head in heads:
+        head.forecast = Forecast()
 
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:

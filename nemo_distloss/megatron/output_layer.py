@@ -1,7 +1,8 @@
 """What a model's output layer computes, and whether the fused head can compute it instead."""
 
-from typing import Any
+from collections.abc import Callable
 
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.tensor_parallel import ColumnParallelLinear
 
 # By name, because this package does not import NeMo.
@@ -9,28 +10,28 @@ _GEMMA2_LAYER = "nemo.collections.llm.gpt.model.gemma2.Gemma2OutputLayer"
 _NEMO_BERT_FORWARD = "nemo.collections.llm.bert.model.base.MCoreBertModelWrapperWithPostLNSupport.forward"
 
 
-def _name(member: Any) -> str:
+def _name(member: Callable[..., object]) -> str:
     return f"{member.__module__}.{member.__qualname__}"
 
 
-def _is_gemma2(layer: Any) -> bool:
+def _is_gemma2(layer: ColumnParallelLinear) -> bool:
     """NeMo mixes its class in by making an empty subclass of it, and gives that the plain layer's name."""
     classes = type(layer).__mro__
     added = classes[: classes.index(ColumnParallelLinear)] if ColumnParallelLinear in classes else ()
     return [_name(kind) for kind in added if "forward" in vars(kind)] == [_GEMMA2_LAYER]
 
 
-def softcap_of(layer: Any) -> float | None:
+def softcap_of(layer: ColumnParallelLinear) -> float | None:
     """The cap that the layer puts on its logits."""
     return (layer.config.final_logit_softcapping or None) if _is_gemma2(layer) else None
 
 
-def masks_padding(model: Any) -> bool:
+def masks_padding(model: LanguageModule) -> bool:
     """NeMo's BERT writes ``-inf`` past its tokenizer's vocabulary. That is all that it does with the logits."""
     return _name(type(model).forward) == _NEMO_BERT_FORWARD and bool(model.tokenizer)
 
 
-def obstacle_to_fusing(model: Any) -> str | None:
+def obstacle_to_fusing(model: LanguageModule) -> str | None:
     """Why the output layer cannot be skipped, if anything stands in the way."""
     layer = model.output_layer
     config = model.config

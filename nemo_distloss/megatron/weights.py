@@ -6,10 +6,11 @@ leading axes there: the layer, then the expert.
 
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
     by_vocabulary: bool  # its rows are tokens, and may be padded
 
 
-def pieces(model: Any) -> Iterator[Piece]:
+def pieces(model: MegatronModule) -> Iterator[Piece]:
     for entry in model.sharded_state_dict().values():
         for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
             if isinstance(shard, ShardedTensor):
@@ -35,7 +36,7 @@ def pieces(model: Any) -> Iterator[Piece]:
 
 
 @torch.no_grad()
-def fill(model: Any, whole: Callable[[Piece], Tensor | None]) -> None:
+def fill(model: MegatronModule, whole: Callable[[Piece], Tensor | None]) -> None:
     """Copy each piece from ``whole(piece)``, unless that is ``None``. Padding rows become 0."""
     for piece in pieces(model):
         tensor = whole(piece)
@@ -49,7 +50,7 @@ def fill(model: Any, whole: Callable[[Piece], Tensor | None]) -> None:
         piece.data[len(part) :].zero_()
 
 
-def initialise(model: Any, seed: int, vocab_size: int) -> None:
+def initialise(model: MegatronModule, seed: int, vocab_size: int) -> None:
     """Draw every matrix whole, from its name and the seed. Megatron's own draws depend on TP and PP."""
     config = model.config
 

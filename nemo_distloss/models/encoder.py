@@ -12,9 +12,9 @@ from nemo.collections import llm
 from nemo.lightning import get_vocab_size
 from torch import Tensor, nn
 
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import local_positions
-from nemo_distloss.losses.loss import Batch
+from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import sequence_sums
 from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction
 from nemo_distloss.nemo.step import data_step
@@ -43,6 +43,7 @@ class Encoder(BertModel):
             vp_stage=vp_stage,
         )
         self.post_process = last
+        self.groups = Groups.find()
         if self.pre_process:
             self.embedding_norm = nn.LayerNorm(config.hidden_size, config.layernorm_epsilon)
 
@@ -54,7 +55,7 @@ class Encoder(BertModel):
     ) -> Any:
         hidden = None
         if self.pre_process:
-            group = resolve("auto", "cp")
+            group = self.groups.cp
             positions = local_positions(
                 input_ids.shape[1] * size_of(group), rank_in(group), size_of(group), input_ids.device
             )
@@ -65,7 +66,8 @@ class Encoder(BertModel):
             return hidden
         if self.config.pooled:
             real = torch.where(attention_mask[..., None] != 0, hidden.transpose(0, 1).float(), 0)
-            return nn.functional.normalize(sequence_sums(real, {}), dim=-1)  # which also divides by the length
+            sums = sequence_sums(real, MicroBatch({}, self.groups))
+            return nn.functional.normalize(sums, dim=-1)  # which also divides by the length
         logits, _ = self.output_layer(self.lm_head(hidden), weight=self.shared_embedding_or_output_weight())
         orders = None if self.binary_head is None else self.binary_head(self.pooler(hidden, 0))
         if lm_labels is None:
@@ -78,11 +80,13 @@ class Encoder(BertModel):
 
 
 @storable
-def encoder_forward(model: Any, batch: Batch) -> Any:
+def encoder_forward(model: llm.GPTModel, batch: Batch) -> Any:
     """Calls the model on a batch with the keys of NeMo's BERT, or of its embedding model."""
     if model.config.pooled:
         return model.module(batch["input_ids"], batch["attention_mask"], batch["token_type_ids"])
-    return model.module(batch["text"], batch["padding_mask"], batch["types"], lm_labels=batch["labels"])
+    # NeMo's BERT data gives the attention mask the name padding_mask, which everywhere else is true at padding.
+    mask = batch["padding_mask"] if "padding_mask" in batch else batch["attention_mask"]
+    return model.module(batch["text"], mask, batch["types"], lm_labels=batch["labels"])
 
 
 @storable

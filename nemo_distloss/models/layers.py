@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from nemo_distloss.distributed.collectives import all_gather, gather
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import local_positions
 from nemo_distloss.stored import storable
 
@@ -22,7 +23,7 @@ from nemo_distloss.stored import storable
 class Norm:
     """Builds torch's LayerNorm or RMSNorm, marked so that Megatron adds up its gradients under SP."""
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5) -> Any:
+    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5) -> Any:
         if config.layernorm_zero_centered_gamma:
             raise ValueError("layernorm_zero_centered_gamma needs Transformer Engine")
         norm = {"LayerNorm": nn.LayerNorm, "RMSNorm": nn.RMSNorm}[config.normalization](hidden_size, eps=eps)
@@ -35,16 +36,20 @@ class Norm:
 class Attention(nn.Module):
     """Torch's fused attention. Under CP it gathers every rank's keys and values."""
 
-    def __init__(self, config: Any, attn_mask_type: AttnMaskType, softmax_scale: float | None = None, **_: Any) -> None:
+    def __init__(
+        self, config: TransformerConfig, attn_mask_type: AttnMaskType, softmax_scale: float | None = None, **_: object
+    ) -> None:
         super().__init__()
         if config.window_size is not None or getattr(config, "softmax_type", "vanilla") != "vanilla":
             raise ValueError("window_size and softmax_type need Transformer Engine")
-        self.causal, self.scale = attn_mask_type == AttnMaskType.causal, softmax_scale
+        self.groups = Groups.find()
+        self.causal = attn_mask_type == AttnMaskType.causal
+        self.scale = softmax_scale
         self.dropout = config.attention_dropout
 
     def _visible(self, length: int, mask: Tensor | None, boundaries: Tensor | None, device: torch.device) -> Any:
         """Which keys, in the order in which they were gathered, each local query sees. ``None``: all, or causal."""
-        group = resolve("auto", "cp")
+        group = self.groups.cp
         if not self.causal:  # [B, 1, 1, S], true at this rank's padding
             return None if mask is None else all_gather(mask.to(torch.uint8), group, dim=3) == 0
         if group is None and boundaries is None and mask is None:
@@ -78,7 +83,7 @@ class Attention(nn.Module):
             boundaries = (packed_seq_params.cu_seqlens_q if padded is None else padded).long()
         cached = len(key) > len(query)  # generation: the one new token sees every earlier one
         visible = None if cached else self._visible(len(query), attention_mask, boundaries, query.device)
-        key, value = gather(torch.stack([key, value], dim=1), resolve("auto", "cp")).unbind(1)
+        key, value = gather(torch.stack([key, value], dim=1), self.groups.cp).unbind(1)
         dropout = self.dropout if self.training else 0.0
         with get_cuda_rng_tracker().fork() if dropout else nullcontext():
             context = nn.functional.scaled_dot_product_attention(

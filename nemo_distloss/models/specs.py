@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_decoder_block_spec
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -16,7 +17,7 @@ from nemo_distloss.stored import storable
 
 
 @storable
-def gpt_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+def gpt_block(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """Megatron's local GPT layers, with our attention and norms."""
     if config.multi_latent_attention:
         raise ValueError("multi_latent_attention needs Transformer Engine")
@@ -32,7 +33,7 @@ def gpt_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmo
 
 
 @storable
-def encoder_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+def encoder_block(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """BERT's layers, which normalise after each residual and have no final norm."""
     layer = get_bert_layer_local_spec_postln()
     layer.submodules.post_att_layernorm = layer.submodules.post_mlp_layernorm = Norm
@@ -41,7 +42,7 @@ def encoder_block(config: Any, vp_stage: int | None = None) -> TransformerBlockS
 
 
 @storable
-def gpt_layers(config: Any, vp_stage: int | None = None) -> Any:
+def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> Any:
     """Transformer Engine's layers where they can run, and otherwise ``gpt_block``."""
     if HAVE_TE and torch.cuda.is_available() and (config.bf16 or config.fp16):  # its CP and packing need 16 bits
         return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=vp_stage)
@@ -49,7 +50,7 @@ def gpt_layers(config: Any, vp_stage: int | None = None) -> Any:
 
 
 @storable
-def moe_layers(config: Any, vp_stage: int | None = None, balance_over_dp: bool = False) -> Any:
+def moe_layers(config: TransformerConfig, vp_stage: int | None = None, balance_over_dp: bool = False) -> Any:
     """The same, with our MoE layer wherever Megatron would put its own."""
     if config.num_moe_experts is None:
         raise ValueError("distloss_moe_layers needs a model with num_moe_experts")
@@ -60,5 +61,5 @@ def moe_layers(config: Any, vp_stage: int | None = None, balance_over_dp: bool =
     return block
 
 
-def balances_over_dp(config: Any) -> bool:
+def balances_over_dp(config: TransformerConfig) -> bool:
     return getattr(config.transformer_layer_spec, "keywords", {}).get("balance_over_dp", False)

@@ -1,34 +1,30 @@
 """The callback that puts an exact loss, our kernels and the fused head into a NeMo 2 run."""
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import lightning.pytorch as pl
-import torch.distributed as dist
-from nemo.lightning import MegatronStrategy, io
+from nemo import lightning as nl
+from nemo.collections import llm
+from nemo.lightning import io
+from nemo.lightning.megatron_parallel import MegatronLossReduction, MegatronStep
 
-from nemo_distloss.distributed.groups import resolve
+from nemo_distloss.distributed.collectives import from_last_rank
+from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction
 from nemo_distloss.megatron.moe import moe_metrics
 from nemo_distloss.megatron.objective import Report
-from nemo_distloss.megatron.optimizer import prepare_optimizer
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
-from nemo_distloss.nemo.step import count_step, with_head
+from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.plan import Schedule
 
 
-def from_last_stage(value: Any) -> Any:
-    """What the last pipeline stage passes, on every stage."""
-    group, box = resolve("auto", "pp"), [value]
-    if group is not None:
-        dist.broadcast_object_list(box, dist.get_process_group_ranks(group)[-1], group=group)
-    return box[0]
-
-
-def real_vocabulary(model: Any) -> Any:
+def real_vocabulary(model: llm.GPTModel) -> Any:
     return getattr(model.config, "vocab_size", None) or getattr(getattr(model, "tokenizer", None), "vocab_size", None)
 
 
@@ -52,7 +48,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def __init__(
         self,
-        loss: Any = None,
+        loss: Loss | MegatronLossReduction | None = None,
         fused_head: bool | Literal["auto"] = "auto",
         vocab_size: int | None = None,
         *,
@@ -61,7 +57,10 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         chunk_size: int | None = None,
         skip_ignored: bool = True,
     ) -> None:
-        self.loss, self.fused_head, self.vocab_size, self.val_drop_last = loss, fused_head, vocab_size, val_drop_last
+        self.loss = loss
+        self.fused_head = fused_head
+        self.vocab_size = vocab_size
+        self.val_drop_last = val_drop_last
         self._head = FusedHead(
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
@@ -73,9 +72,9 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         if loss is not None:
             counterpart(loss)  # refuse an unknown one before anything is built
 
-    def setup(self, trainer: pl.Trainer, pl_module: Any, stage: str) -> None:
-        strategy: Any = trainer.strategy
-        if not isinstance(strategy, MegatronStrategy):
+    def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
+        strategy = trainer.strategy
+        if not isinstance(strategy, nl.MegatronStrategy):
             raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
         if getattr(pl_module.config, "cuda_graph_scope", None) == "full_iteration":
             raise ValueError("DistLoss counts every step anew, which cuda_graph_scope='full_iteration' cannot replay")
@@ -87,15 +86,11 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             validation = training.for_validation()
         self._reductions = {"training": training, "validation": validation}
         drop_last = validation.val_drop_last if self.val_drop_last is None else self.val_drop_last
+        if not drop_last:
+            change_loaders(strategy, partial(completed, strategy, validation.objective.loss))
+        self.groups = Groups.find()
 
-        def process_dataloader(loader: Any) -> Any:
-            if getattr(loader, "mode", None) == "validation" and not drop_last:
-                loader = completed(loader, strategy.data_sampler.global_batch_size)
-            return type(strategy).process_dataloader(strategy, loader)
-
-        vars(strategy)["process_dataloader"] = process_dataloader
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if getattr(pl_module.config, "num_moe_experts", None):
             for optimizer in trainer.optimizers:
                 prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
@@ -105,44 +100,46 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         """The ``Loss`` that is trained on, once the trainer has set this callback up."""
         return self._reductions["training"].objective.loss
 
-    def _head_for(self, model: Any) -> FusedHead:
+    def _head_for(self, model: llm.GPTModel) -> FusedHead:
         self._head.vocab_size = self.vocab_size or real_vocabulary(model)
         return self._head
 
-    def on_megatron_microbatches_start(self, step: Any) -> None:
+    def on_megatron_microbatches_start(self, step: MegatronStep) -> None:
         trainer = step.trainer
         if trainer.testing or trainer.predicting:
             return
         stage = "validation" if step.forward_only else "training"
         reduction = self._reductions[stage]
-        for chunk in step.pipeline:
-            setattr(chunk, f"_{stage}_loss_reduction", reduction)
-            if getattr(chunk, f"{stage}_loss_reduction") is not reduction:
-                raise TypeError(f"{type(chunk).__name__}.{stage}_loss_reduction ignores _{stage}_loss_reduction")
-        head = self._head_for(trainer.lightning_module)
-        step.forward_step_func = with_head(step.forward_step_func, head)
-        if not step.forward_only:
-            count_step(step, reduction, head)
+        set_loss_reduction(step.pipeline, stage, reduction)
+        DrivenStep(step, reduction, self._head_for(trainer.lightning_module), self.groups).start()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: pl.LightningModule, *_: Any) -> None:
-        objective, totals = self._reductions["training"].objective, self._reductions["training"].totals
+    def on_train_batch_end(self, trainer: nl.Trainer, pl_module: pl.LightningModule, *_: object) -> None:
+        objective = self._reductions["training"].objective
+        totals = self._reductions["training"].totals
         metrics = objective.metrics(totals) | {"tokens": objective.tokens.item()} if totals else {}
-        self.metrics = from_last_stage(metrics) | moe_metrics(list(trainer.strategy.megatron_parallel))
+        self.metrics = from_last_rank(metrics, self.groups.pp) | moe_metrics(list(trainer.strategy.megatron_parallel))
         # Lightning runs checkpoint callbacks last, so the damaged weights are never saved.
         if not all(math.isfinite(self.metrics.get(name, 0)) for name in ("loss", "moe/aux_loss", "moe/z_loss")):
             bad = (f"{name} = {value}" for name, value in self.metrics.items() if not math.isfinite(value))
             raise FloatingPointError(f"step {trainer.global_step - 1} is not finite: {', '.join(bad)}")
         pl_module.log_dict({name: value for name, value in self.metrics.items() if name != "loss"}, batch_size=1)
 
-    def on_validation_epoch_start(self, *_: Any) -> None:
+    def on_validation_epoch_start(self, *_: object) -> None:
         self._validation_totals = {}
 
-    def on_validation_batch_end(self, *_: Any) -> None:
-        for term, total in self._reductions["validation"].totals.items():
-            self._validation_totals[term] = self._validation_totals.get(term, 0) + total
+    def on_validation_batch_end(self, *_: object) -> None:
+        reduction = self._reductions["validation"]
+        if reduction.totals:
+            reports = [report for report in (self._validation_totals, reduction.totals) if report]
+            self._validation_totals = reduction.objective.merge(reports)
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        objective, totals = self._reductions["validation"].objective, self._validation_totals
-        metrics = from_last_stage(objective.metrics(totals) if totals else {})
+        totals = self._validation_totals
+        metrics = self._reductions["validation"].objective.metrics(totals) if totals else {}
+        metrics = from_last_rank(metrics, self.groups.pp)
         self.validation_metrics = {f"val_{name}": value for name, value in metrics.items()}
         pl_module.log_dict(self.validation_metrics)  # logged later, so it replaces the strategy's mean of means
+
+
+def loss_callback(trainer: nl.Trainer) -> DistLoss:
+    return next(callback for callback in trainer.callbacks if isinstance(callback, DistLoss))

@@ -5,24 +5,28 @@ from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from nemo import lightning as nl
+from nemo.collections import llm
 from torch import Tensor
 
 from nemo_distloss._console import progress
-from nemo_distloss.distributed.collectives import all_gather
-from nemo_distloss.distributed.groups import rank_in, resolve, size_of
-from nemo_distloss.losses.loss import Batch
-from nemo_distloss.nemo.callback import DistLoss, from_last_stage
+from nemo_distloss.distributed.collectives import all_gather, from_last_rank
+from nemo_distloss.distributed.groups import rank_in, size_of
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.nemo.callback import loss_callback
 
 
 @torch.no_grad()
-def predict(trainer: Any, samples: Sequence[int], result: Callable[[Batch, Any], Tensor], title: str) -> Tensor:
+def predict(trainer: nl.Trainer, samples: Sequence[int], result: Callable[[Batch, Any], Tensor], title: str) -> Tensor:
     """``result(batch, output)`` for these samples of the trainer's data, as ``[samples, values]`` on every rank."""
-    data, chunks, group = trainer.datamodule, list(trainer.strategy.megatron_parallel), resolve("auto", "dp")
-    loss = next((callback for callback in trainer.callbacks if isinstance(callback, DistLoss)), None) or DistLoss()
+    data = trainer.datamodule
+    chunks = list(trainer.strategy.megatron_parallel)
+    loss = loss_callback(trainer)
+    group = loss.groups.dp
     head = loss._head_for(trainer.lightning_module)
     modes = [chunk.training for chunk in chunks]
 
-    def forward_step(batches: Iterator[Batch], chunk: Any) -> tuple[Any, Any]:
+    def forward_step(batches: Iterator[Batch], chunk: llm.GPTModel) -> tuple[Any, Callable[[Any], object]]:
         batch = chunk.data_step(batches)
         with head.on(chunk):
             output = chunk.forward_step(batch)
@@ -39,7 +43,7 @@ def predict(trainer: Any, samples: Sequence[int], result: Callable[[Batch, Any],
     for start in progress(range(0, len(samples), data.global_batch_size), title):
         step = torch.arange(start, start + data.global_batch_size).remainder(len(samples))  # the last one wraps
         ours = step.view(size_of(group), -1, data.micro_batch_size)[rank_in(group)].tolist()
-        batches = [data.collate([data.sample(samples[index]) for index in indices]) for indices in ours]
+        batches = [MicroBatch(data.collate([data.sample(samples[i]) for i in part]), loss.groups) for part in ours]
         parts = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
@@ -53,4 +57,4 @@ def predict(trainer: Any, samples: Sequence[int], result: Callable[[Batch, Any],
             results.append(all_gather(torch.cat(parts), group).cpu())
     for chunk, mode in zip(chunks, modes, strict=True):
         chunk.train(mode)
-    return from_last_stage(torch.cat(results)[: len(samples)] if results else None)
+    return from_last_rank(torch.cat(results)[: len(samples)] if results else torch.empty(0), loss.groups.pp)

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss._console import warn
-from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss, RankingLoss
-from nemo_distloss.losses.loss import Batch
+from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.objective import Objective, Report
 from nemo_distloss.stored import storable
 
@@ -99,7 +98,8 @@ class MaskedTokenLossReduction(Reduction):
 
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
         if isinstance(forward_out, tuple):  # some of NeMo's models return the mask to use
-            forward_out, batch = forward_out[0], {**batch, "loss_mask": forward_out[1]}
+            batch = MicroBatch.of(batch).updated({"loss_mask": forward_out[1]})
+            forward_out = forward_out[0]
         return super().forward(batch, forward_out)
 
 
@@ -113,7 +113,7 @@ class BERTLossReduction(Reduction):
 
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
         if isinstance(forward_out, Mapping) and forward_out.get("loss_mask") is not None:
-            batch = {**batch, "loss_mask": forward_out["loss_mask"]}
+            batch = MicroBatch.of(batch).updated({"loss_mask": forward_out["loss_mask"]})
         return super().forward(batch, forward_out)
 
 
@@ -146,17 +146,15 @@ class _RankingReduction(Reduction):
         self._pooled_whole = getattr(forward_module, "pools_whole_sequences", False)
 
     def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
-        if resolve("auto", "cp") is not None and not self._pooled_whole:
+        batch = MicroBatch.of(batch or {})
+        if batch.groups.cp is not None and not self._pooled_whole:
             raise ValueError(
                 "with context parallelism, a ranking loss needs embeddings pooled over the whole sequence, and "
                 "this model pools one rank's slice. Use CP 1, or the model of the distloss_embedding recipe."
             )
-        # Only the number of input rows matters, and a later pipeline stage may not have them.
-        return super().forward({"input_ids": forward_out, **_present(batch)}, forward_out)
-
-
-def _present(batch: Batch | None) -> Batch:
-    return {key: value for key, value in (batch or {}).items() if value is not None}
+        if batch.get("input_ids") is None:  # on a later pipeline stage; only their number matters
+            batch = batch.updated({"input_ids": forward_out})
+        return super().forward(batch, forward_out)
 
 
 @storable
@@ -206,7 +204,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         self._differs_from_nemo = gather and backprop_type == "local"
 
     def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
-        if self._differs_from_nemo and resolve("auto", "dp") is not None:
+        if self._differs_from_nemo and MicroBatch.of(batch or {}).groups.dp is not None:
             self._differs_from_nemo = False
             warn("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.")
         return super().forward(batch, forward_out)

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+from megatron.core.transformer import TransformerConfig
 from nemo import lightning as nl
+from nemo.collections import llm
 from nemo.lightning import io
 from nemo.utils import AppState
 
 from nemo_distloss import _console
 from nemo_distloss.models.families import FAMILIES, ROPE_SCALING
 from nemo_distloss.models.specs import balances_over_dp
-from nemo_distloss.nemo import DistLoss
-from nemo_distloss.nemo.callback import real_vocabulary
+from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.runs import files
 from nemo_distloss.runs.schema import Model, Moe, Parallel
 from nemo_distloss.runs.validate import check_layout
@@ -35,15 +36,11 @@ def out_dir() -> Path:
     return Path(AppState().log_dir)
 
 
-def loss_callback(trainer: Any) -> DistLoss:
-    return next(callback for callback in trainer.callbacks if isinstance(callback, DistLoss))
-
-
 @storable
 class RunFolder(nl.NeMoLogger):
     """From here on, what NeMo and Megatron print goes to ``logs/``."""
 
-    def setup(self, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def setup(self, trainer: nl.Trainer, *args: Any, **kwargs: Any) -> Any:
         _console.divert(Path(self.explicit_log_dir) / "logs" / f"rank-{trainer.global_rank}.log")
         atexit.register(_console.restore)
         return super().setup(trainer, *args, **kwargs)
@@ -59,7 +56,7 @@ class RunFolder(nl.NeMoLogger):
 class Resume(nl.AutoResume):
     """Passes over an unfinished checkpoint where NeMo's would stop, and checks the layout before ranks start."""
 
-    def setup(self, trainer: Any, model: Any = None) -> None:
+    def setup(self, trainer: nl.Trainer, model: llm.GPTModel = None) -> None:
         with _console.restored_on_error():
             _check_built_layout(trainer.strategy, trainer.num_devices * trainer.num_nodes, model.config)
             super().setup(trainer, model)
@@ -68,7 +65,7 @@ class Resume(nl.AutoResume):
         return files.last_checkpoint(out_dir())
 
 
-def _check_built_layout(strategy: Any, ranks: int, config: Any) -> None:
+def _check_built_layout(strategy: Any, ranks: int, config: TransformerConfig) -> None:
     """Again, because a source or NeMo-Run's own overrides may have changed the sizes. NeMo checks the batch."""
     tp, pp, cp = (
         strategy.tensor_model_parallel_size,
@@ -84,7 +81,7 @@ def _check_built_layout(strategy: Any, ranks: int, config: Any) -> None:
     check_layout(parallel, model)
 
 
-def _model_identity(model: Any) -> dict[str, Any]:
+def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
     config = model.config
     experts = [name for name in vars(config) if name.startswith("moe_")] if config.num_moe_experts else []
     settings = {name: getattr(config, name) for name in (*_MODEL_SETTINGS, *experts) if hasattr(config, name)}
@@ -117,7 +114,7 @@ class RunRecord(pl.Callback, io.IOMixin):
     def __init__(self, recipe: str, source: str | None) -> None:
         self.recipe, self.source = recipe, source
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
         loss, optim = loss_callback(trainer).formula, pl_module.optim
         settings: dict[str, Any] = dataclasses.asdict(loss) if dataclasses.is_dataclass(loss) else {}
         identity = {
@@ -136,5 +133,5 @@ class RunRecord(pl.Callback, io.IOMixin):
                 json.dumps({"format": files.FORMAT, "recipe": self.recipe, **identity}, indent=2),
             )
 
-    def on_exception(self, *_: Any) -> None:
+    def on_exception(self, *_: object) -> None:
         _console.restore()  # so that the traceback is seen

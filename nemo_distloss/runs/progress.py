@@ -4,18 +4,21 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import lightning.pytorch as pl
+from megatron.core.transformer import TransformerConfig
+from nemo import lightning as nl
+from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
-from nemo_distloss.distributed.groups import resolve, size_of
+from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.backends import select
 from nemo_distloss.losses import RankingLoss
 from nemo_distloss.models.specs import balances_over_dp
+from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.runs import files
-from nemo_distloss.runs.folder import loss_callback, out_dir
+from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.runs.plot import plot_run
 from nemo_distloss.stored import storable
 
@@ -24,9 +27,10 @@ _KERNELS = {"cpu": "C++", "triton": "Triton", "torch": "plain torch"}
 _QUIET_SECONDS = 30
 
 
-def _pools(trainer: Any, config: Any) -> Iterator[str]:
+def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
     """What couples examples, and so must stay the same for two layouts to agree."""
-    size, ranks = trainer.datamodule.micro_batch_size, size_of(resolve("auto", "dp"))
+    size = trainer.datamodule.micro_batch_size
+    ranks = size_of(loss_callback(trainer).groups.dp)
     loss = loss_callback(trainer).formula
     if isinstance(loss, RankingLoss) and loss.in_batch:
         yield f"In-batch negatives pool {size * (ranks if loss.gather else 1)} examples."
@@ -40,7 +44,7 @@ class Progress(pl.Callback, io.IOMixin):
     def __init__(self) -> None:
         self._started = self._shown = self._lr = 0.0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         for pool in _pools(trainer, pl_module.config):
             say(pool)
         if trainer.global_step:
@@ -50,10 +54,10 @@ class Progress(pl.Callback, io.IOMixin):
                 kept = [row for row in files.read_lines(path) if row["step"] < trainer.global_step]
                 files.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: nl.Trainer, *_: object) -> None:
         self._started, self._lr = time.monotonic(), trainer.optimizers[0].param_groups[0]["lr"]
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: nl.Trainer, *_: object) -> None:
         step, now = trainer.global_step - 1, time.monotonic()
         metrics = dict(loss_callback(trainer).metrics)
         row = {"step": step, "loss": metrics.pop("loss"), "grad_norm": float(trainer.callback_metrics["grad_norm"])}
@@ -69,13 +73,13 @@ class Progress(pl.Callback, io.IOMixin):
             say(f"step {step:>{len(str(trainer.max_steps))}}/{trainer.max_steps}  {figures}")
         trainer.should_stop |= last  # which also makes Lightning validate once more
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         metrics = loss_callback(trainer).validation_metrics
         if trainer.is_global_zero and not trainer.sanity_checking:
             files.append_line(out_dir() / files.VALIDATION, {"step": trainer.global_step - 1, **metrics})
             say("  ".join(f"val_{name} {metrics[f'val_{name}']:.4f}" for name in _SHOWN if f"val_{name}" in metrics))
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         rows = files.read_lines(out_dir() / files.METRICS) if trainer.is_global_zero else []
         if not rows:
             return

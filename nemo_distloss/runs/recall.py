@@ -5,6 +5,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from nemo import lightning as nl
+from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
@@ -15,7 +17,7 @@ from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.stored import storable
 
 
-def _recall(trainer: Any) -> dict[str, float]:
+def _recall(trainer: nl.Trainer) -> dict[str, float]:
     """Each query searches the distinct positives and negatives of all held-out examples."""
     data = trainer.datamodule
     rows = predict(trainer, data.held_out, lambda _, output: output, "Recall").unflatten(1, (data.rows, -1))
@@ -47,7 +49,7 @@ class Recall(pl.Callback, io.IOMixin):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._found = dict(state_dict)
 
-    def _measure(self, trainer: Any, when: str) -> None:
+    def _measure(self, trainer: nl.Trainer, when: str) -> None:
         if not trainer.datamodule.held_out:
             return
         found = self._found[when] = _recall(trainer)
@@ -58,9 +60,9 @@ class Recall(pl.Callback, io.IOMixin):
             f"for {found['queries']} held-out queries among {found['documents']} documents."
         )
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if not trainer.global_step:
             self._measure(trainer, "before")
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         self._measure(trainer, "after")

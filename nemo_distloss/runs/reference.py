@@ -8,17 +8,20 @@ import safetensors
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from nemo import lightning as nl
+from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
 from nemo_distloss.losses.preference_loss import answer_log_probs
+from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.predict import predict
 from nemo_distloss.runs.files import write_whole
-from nemo_distloss.runs.folder import loss_callback, out_dir
+from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.stored import storable
 
 
-def _weights_digest(trainer: Any) -> str:
+def _weights_digest(trainer: nl.Trainer) -> str:
     digest = hashlib.sha256()
     for chunk in trainer.strategy.megatron_parallel:
         for parameter in chunk.parameters():
@@ -41,7 +44,7 @@ class Reference(pl.Callback, io.IOMixin):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._weights = state_dict["weights"]
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         data, path = trainer.datamodule, out_dir() / "reference.safetensors"
         if not getattr(loss_callback(trainer).formula, "needs_reference", False):
             return

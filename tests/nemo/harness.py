@@ -17,8 +17,8 @@ from torch.utils.data import default_collate
 
 from nemo_distloss.cli.world import leave_world
 from nemo_distloss.cpu.strategy import CpuStrategy
-from nemo_distloss.megatron.instances import language_model
 from nemo_distloss.megatron.weights import fill
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.specs import gpt_layers
 from tests.parity import copies, gradients
 

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, MaskedTokenLossReduction
 from nemo_distloss.losses import Loss, MaskedTokenLoss
-from nemo_distloss.megatron.instances import language_model
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.lora import LoRA
 from tests import dense, dense_models
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples

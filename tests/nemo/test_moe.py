@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from nemo_distloss.megatron.instances import language_model
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.specs import moe_layers
 from tests import dense_models
 from tests.nemo.harness import llama, one_step, run, text_samples

@@ -27,12 +27,14 @@ from torch import Tensor
 from nemo_distloss import cpu
 from nemo_distloss.cli.check.layout import Layout, Row, error
 from nemo_distloss.cli.world import join_world, leave_world, world_store
+from nemo_distloss.distributed.collectives import from_last_rank
+from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
+from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import FusedHead
 from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
 from nemo_distloss.megatron.weights import initialise, pieces
 from nemo_distloss.models.specs import gpt_block
-from nemo_distloss.nemo.callback import from_last_stage
 from nemo_distloss.nemo.reductions import Reduction, counterpart
 
 _LIMIT = 1e-4
@@ -92,7 +94,9 @@ class _Trial:
         model, loss = self._model(layout), _load(self.path)
         place = parallel_state.get_data_parallel_rank()
         ours = torch.arange(self.rows).view(layout.dp, -1, micro_batch)[place]
-        batches = [this_ranks_part({key: value[rows] for key, value in self._batch(even).items()}) for rows in ours]
+        groups = Groups.find()
+        wholes = [{key: value[rows] for key, value in self._batch(even).items()} for rows in ours]
+        batches = [this_ranks_part(MicroBatch(whole, groups)) for whole in wholes]
         counted = self.callback and isinstance(loss, Reduction)
         if counted and model.module.post_process:
             loss.objective.count(batches, model.config)
@@ -115,7 +119,9 @@ class _Trial:
         )
         for parameter in model.parameters():
             parameter.data = parameter.main_grad
-        return from_last_stage(loss.reduce(reports).cpu() if reports else None), list(pieces(model.module))
+        return from_last_rank(loss.reduce(reports).cpu() if reports else torch.empty(0), groups.pp), list(
+            pieces(model.module)
+        )
 
 
 def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:

@@ -1,0 +1,126 @@
+"""What the step driver does for any loss, under ``ForwardStep``."""
+
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.megatron.harness import LENGTH, VOCABULARY, gpt_in_ddp, run_schedule, text
+
+# isort: split
+from megatron.core import parallel_state
+
+from nemo_distloss.losses import Field, MaskedTokenLoss
+from nemo_distloss.losses.batch import MicroBatch
+from nemo_distloss.megatron import ForwardStep, Objective
+from nemo_distloss.megatron.batch import this_ranks_part
+from nemo_distloss.megatron.forward_step import _back_on_the_host
+from tests import dense_models
+from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
+from tests.parity import assert_exact, copies, gradients, layout_id, whole
+
+BATCH = with_rewards(text(8))
+
+
+def one_step(loss, batch=BATCH, get_batch=None, **layout):
+    core, model = gpt_in_ddp(**layout)
+    ours = torch.arange(8).chunk(parallel_state.get_data_parallel_world_size())[parallel_state.get_data_parallel_rank()]
+    batches = [{key: value[row, None] for key, value in batch.items()} for row in ours]
+    options = {"get_batch": get_batch} if get_batch else {}
+    step = ForwardStep(loss, vocab_size=VOCABULARY, num_microbatches=len(batches), **options)
+    found = []
+    for trains in (False, True):
+        model.train(trains)
+        reports = run_schedule(step, model, iter(batches), len(batches), 1, forward_only=not trains)
+        found.append(step.objective.metrics(step.objective.reduce(reports)))
+    assert found[0] == pytest.approx(found[1])
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=found[1]["loss"], metrics=found[1])
+
+
+def logits_of(weights):
+    return dense_models.llama(weights, BATCH["tokens"])[0][..., :VOCABULARY]
+
+
+@pytest.mark.parametrize("layout", [{}, {"cp": 2}], ids=layout_id)
+def test_declared_fields_and_extremes(megatron_ranks, layout):
+    """The first row counts nothing, and so must not enter an extreme."""
+    results = megatron_ranks(2, one_step, Rewarded(), **layout)
+    assert_exact(results, lambda weights: dense_rewarded(logits_of(weights), BATCH)[0])
+    log_probs = dense_rewarded(logits_of(whole(results, "weights")), BATCH)[1]
+    expected = [log_probs.max(), log_probs.min(), BATCH["rewards"].max()]
+    for result in results:
+        names = "most_likely", "least_likely", "largest_reward"
+        assert [result.metrics[name] for name in names] == pytest.approx([x.item() for x in expected], 1e-5)
+
+
+def slicing():
+    gpt_in_ddp(cp=2)
+    square = torch.zeros(2, LENGTH)
+    values = text(2) | dict.fromkeys(("bonus", "ref_log_probs", "rewards"), square) | {"short": square[:, :3]}
+
+    def widths(**fields):
+        part = this_ranks_part(MicroBatch(values, fields=fields))
+        return [part[key].shape[1] for key in ("bonus", "ref_log_probs", "rewards", "short")]
+
+    assert widths() == [LENGTH // 2, LENGTH, LENGTH // 2, 3]  # as a loss with only batch_keys has always had them
+    assert widths(ref_log_probs=Field("token"), rewards=Field("sequence")) == [LENGTH // 2, LENGTH // 2, LENGTH, 3]
+    with pytest.raises(ValueError, match=r"'short' is per token, so its shape must begin with \(2, 16\), got \(2, 3\)"):
+        widths(short=Field("token"))
+
+
+def test_a_declaration_decides_and_otherwise_the_shape(megatron_ranks):
+    megatron_ranks(2, slicing)
+
+
+def test_an_extreme_is_not_trained_on():
+    class Trained(MaskedTokenLoss):
+        maxima = ("lm_loss",)
+
+    with pytest.raises(ValueError, match="'lm_loss' is a maximum or minimum, so its weight must be 0"):
+        Objective(Trained()).loss_func({"loss_mask": torch.ones(1, 3)}, torch.ones(1, 3))
+
+
+@pytest.mark.parametrize(("layout", "get_batch"), [({"cp": 2}, None), ({}, next)], ids=["cp", "dp, own get_batch"])
+def test_a_loss_that_looks_ahead(megatron_ranks, layout, get_batch):
+    results = megatron_ranks(2, one_step, Spread(), get_batch=get_batch, **layout)
+    assert_exact(results, lambda weights: dense_spread(logits_of(weights), BATCH))
+
+
+def looking_ahead_in_a_pipeline():
+    _, model = gpt_in_ddp(pp=2)
+    with pytest.raises(ValueError, match="Spread runs each step twice, which ForwardStep cannot do under pipeline"):
+        ForwardStep(Spread(), num_microbatches=1)(iter([BATCH]), model)
+
+
+def test_looking_ahead_in_a_pipeline_is_refused_on_every_stage(megatron_ranks):
+    megatron_ranks(2, looking_ahead_in_a_pipeline)
+
+
+def masks_alive_at_once():
+    """Under CP the rank's part of a mask is a copy, as it is on a GPU."""
+    masks, most = {}, [0]
+
+    class Watching(MaskedTokenLoss):
+        def counts(self, batch):
+            masks[id(batch["attention_mask"])] = weakref.ref(batch["attention_mask"])
+            most[0] = max(most[0], sum(mask() is not None for mask in masks.values()))
+            return super().counts(batch)
+
+    causal = torch.ones(8, 1, LENGTH, LENGTH).triu(1).bool()
+    one_step(Watching(), BATCH | {"attention_mask": causal}, cp=2)
+    return most[0]
+
+
+def test_the_steps_micro_batches_wait_on_the_host(megatron_ranks):
+    assert max(megatron_ranks(2, masks_alive_at_once)) <= 2
+
+
+@pytest.mark.gpu
+def test_a_batch_from_get_batch_goes_back_to_the_host():
+    before = torch.cuda.memory_allocated()
+    held = _back_on_the_host(MicroBatch({"mask": torch.eye(512, device="cuda"), "count": torch.tensor(3)}))
+    assert torch.cuda.memory_allocated() == before
+    batch = held()
+    assert torch.equal(batch["mask"], torch.eye(512, device="cuda"))
+    assert batch["count"].is_cpu
