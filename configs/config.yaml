@@ -1,4 +1,5 @@
-# Every key, its type and its default are in nemo_distloss/runs/schema.py. The files here only differ from those.
+# Every key, its type and its default are in nemo_distloss/runs/schema.py, and a loss's keys on the loss itself.
+# The files here only differ from those.
 defaults:
   - model: tiny
   - loss: masked_token
@@ -7,3 +8,5 @@ defaults:
   - trainer: small
   - recipe: gpt
   - _self_
+
+out_dir: runs/${recipe}

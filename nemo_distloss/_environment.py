@@ -1,10 +1,12 @@
-"""What this machine has: Megatron-Core and NeMo, or the reason why they cannot work here, and a cache."""
+"""What is installed: Megatron-Core and NeMo, or the reason why they cannot work here; our records; and a cache."""
 
 import importlib
 import importlib.metadata
 import importlib.util
 import os
+import pkgutil
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,6 +32,12 @@ def require_nemo() -> None:
             f"this needs NeMo 2, and NeMo {version} is installed, which has no llm collection and no "
             "MegatronLossReduction. With Megatron-Bridge or Megatron-LM, use nemo_distloss.megatron."
         )
+
+
+def records_in(package: str, name: str, *others: str) -> dict[str, Any]:
+    """What each module of ``package`` holds as ``name``, by the module's own name. ``others`` hold no record."""
+    modules = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+    return {each: getattr(importlib.import_module(f"{package}.{each}"), name) for each in modules if each not in others}
 
 
 def cache_folder() -> Path:

@@ -1,1 +1,1 @@
-"""NeMo 2 recipes, built from the Hydra groups in ``configs``. The functions are in ``recipes.factories``."""
+"""One file for each recipe, which holds its record. ``factories`` offers them to NeMo."""

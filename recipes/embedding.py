@@ -1,20 +1,28 @@
-"""``distloss_embedding``: a BERT pooled into embeddings, trained on a ranking loss."""
+from nemo_distloss.losses import RankingLoss
+from nemo_distloss.runs.recipe import LossChoice, Recipe
 
-from typing import Any
-
-import nemo_run as run
-
-from nemo_distloss.data.triplets import TripletData
-from nemo_distloss.nemo import BERTInBatchExclusiveHardNegativesRankingLoss, HardNegativeRankingLoss
-from nemo_distloss.runs import start as models
-from nemo_distloss.runs.assemble import assemble, data_module
-from nemo_distloss.runs.recall import Recall
-
-_LOSSES = {"in_batch": BERTInBatchExclusiveHardNegativesRankingLoss, "hard_negative": HardNegativeRankingLoss}
-
-
-def recipe(config: Any) -> run.Partial[Any]:
-    start = models.start(config, varying_lengths=True)
-    start.model.config.pooled = True
-    data = data_module(TripletData, config, start.tokenizer, num_hard_negatives=config.loss.num_hard_negatives)
-    return assemble(config, start, data, _LOSSES[config.loss.name], [run.Config(Recall)])
+RECIPE = Recipe(
+    "Train text embeddings on a ranking loss.",
+    losses={
+        "in_batch": LossChoice(
+            RankingLoss(gather=True),
+            "BERTInBatchExclusiveHardNegativesRankingLoss",
+            fixed=("in_batch",),
+            renamed={"gather": "global_in_batch_negatives"},
+            head=None,
+        ),
+        "hard_negative": LossChoice(
+            RankingLoss(scale=50.0, in_batch=False),
+            "HardNegativeRankingLoss",
+            fixed=("in_batch", "gather", "clamp_scores"),
+            head=None,
+        ),
+    },
+    data="TripletData",
+    tokenizer="words",  # a tiny model learns no retrieval from bytes
+    varying_lengths=True,
+    encoder=True,
+    callbacks=("Recall",),
+    model_settings=lambda config: {"pooled": True},
+    data_options=lambda config: {"num_hard_negatives": config.loss.num_hard_negatives},
+)

@@ -6,7 +6,8 @@ Each recipe takes a Hydra file as ``config`` and space-separated ``overrides``, 
 
 import importlib
 import shlex
-from typing import Any, Optional
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Optional
 
 import nemo_distloss.nemo  # isort: skip  (first, so that a missing NeMo is explained)
 
@@ -17,16 +18,17 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
 from nemo_distloss.cpu.recipe import on_cpu
+from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.models.specs import moe_layers
-from nemo_distloss.recipes import bert, dpo, embedding, gpt
+from nemo_distloss.runs.assemble import assemble
 from nemo_distloss.runs.config import load
+from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
+from nemo_distloss.vocab.plan import HeadOptions
 
-_RECIPES = {"gpt": gpt, "moe": gpt, "bert": bert, "embedding": embedding, "dpo": dpo}
 
-
-def build(config: Config) -> run.Partial[Any]:
-    recipe = _RECIPES[config.recipe].recipe(config)
+def build(config: Config) -> run.Partial:
+    recipe = assemble(config)
     accelerator = config.trainer.accelerator
     if accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available()):
         return recipe
@@ -37,50 +39,31 @@ def build(config: Config) -> run.Partial[Any]:
     return on_cpu(recipe)
 
 
-def _recipe(name: str, config: str | None, overrides: str) -> run.Partial[Any]:
-    return build(load([*shlex.split(overrides), f"recipe={name}"], config))
+def _factory(name: str, summary: str) -> Callable[..., run.Partial]:
+    def factory(config: Optional[str] = None, overrides: str = "") -> run.Partial:
+        return build(load([*shlex.split(overrides), f"recipe={name}"], config))
+
+    factory.__name__ = factory.__qualname__ = f"distloss_{name}"
+    factory.__doc__ = summary
+    return run.cli.factory(target=llm.pretrain)(factory)
 
 
-@run.cli.factory(target=llm.pretrain)
-def distloss_gpt(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-    """Pretrain a GPT."""
-    return _recipe("gpt", config, overrides)
+globals().update({f"distloss_{name}": _factory(name, recipe.summary) for name, recipe in recipes().items()})
+if TYPE_CHECKING:
 
-
-@run.cli.factory(target=llm.pretrain)
-def distloss_moe(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-    """Pretrain a GPT with mixture-of-experts layers."""
-    return _recipe("moe", config, overrides)
-
-
-@run.cli.factory(target=llm.pretrain)
-def distloss_bert(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-    """Pretrain a BERT on masked tokens and sentence order."""
-    return _recipe("bert", config, overrides)
-
-
-@run.cli.factory(target=llm.pretrain)
-def distloss_embedding(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-    """Train text embeddings on a ranking loss."""
-    return _recipe("embedding", config, overrides)
-
-
-@run.cli.factory(target=llm.pretrain)
-def distloss_dpo(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-    """Align a GPT on preference pairs."""
-    return _recipe("dpo", config, overrides)
+    def __getattr__(name: str) -> Callable[..., run.Partial]: ...
 
 
 @run.cli.factory
 def distloss(
     fused_head: Optional[bool] = None,
     vocab_size: Optional[int] = None,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
+    label_smoothing: float = MaskedTokenLoss.label_smoothing,
+    z_loss: float = MaskedTokenLoss.z_loss,
     val_drop_last: Optional[bool] = None,
-    schedule: str = "auto",
-    chunk_size: Optional[int] = None,
-    skip_ignored: bool = True,
+    schedule: str = HeadOptions.schedule,
+    chunk_size: Optional[int] = HeadOptions.chunk_size,
+    skip_ignored: bool = HeadOptions.skip_ignored,
 ) -> run.Config[pl.Callback]:
     """The ``DistLoss`` callback: ``'trainer.callbacks+=[distloss]'``. ``fused_head=None`` means ``"auto"``."""
     loss = None
@@ -104,7 +87,7 @@ def distloss_moe_layers(balance_over_dp: bool = False) -> run.Partial:
     return run.Partial(moe_layers, balance_over_dp=balance_over_dp)
 
 
-def _stock(name: str, task: str) -> run.Partial[Any]:
+def _stock(name: str, task: str) -> run.Partial:
     try:
         factory = getattr(importlib.import_module(f"nemo.collections.llm.recipes.{name}"), f"{task}_recipe")
     except (ModuleNotFoundError, AttributeError):
@@ -114,7 +97,8 @@ def _stock(name: str, task: str) -> run.Partial[Any]:
     strategy = recipe.trainer.strategy
     for kind in ("tensor_model", "pipeline_model", "context", "expert_model"):
         setattr(strategy, f"{kind}_parallel_size", 1)
-    strategy.virtual_pipeline_model_parallel_size, strategy.sequence_parallel = None, False
+    strategy.virtual_pipeline_model_parallel_size = None
+    strategy.sequence_parallel = False
     return recipe
 
 

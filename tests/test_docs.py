@@ -8,7 +8,7 @@ import pytest
 
 from nemo_distloss.cli.main import _parser
 from nemo_distloss.runs.config import keys_of, load, schema_of
-from nemo_distloss.runs.schema import RECIPES
+from nemo_distloss.runs.recipe import recipes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,12 +34,17 @@ def test_page(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists()
 
 
-def test_every_config_key_is_documented():
+def code_words(text):
+    return {word for span in re.findall(r"`([^`\n]+)`", text) for word in re.findall(r"\w+", span)}
+
+
+def test_every_config_key_is_documented_in_its_own_group():
+    rows = dict(re.findall(r"^\| `([\w.]+)` \|[^|]*\|(.*)\|$", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE))
+    documented = {f"{group}.{word}" for group, cell in rows.items() for word in code_words(cell)}
     keys = {
-        key for recipe, parts in RECIPES.items() for loss in parts.losses for key in keys_of(schema_of(recipe, loss))
+        key for name, recipe in recipes().items() for loss in recipe.losses for key in keys_of(schema_of(name, loss))
     }
-    text = (ROOT / "docs/recipes.md").read_text()
-    assert [key for key in keys if not key.startswith("loss.") and key.rpartition(".")[2] not in text] == []
+    assert {key for key in keys if "." in key} - documented == {"loss.name", "model.moe"}
 
 
 def test_the_docs_show_the_loss_that_the_tests_run():

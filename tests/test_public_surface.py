@@ -9,7 +9,7 @@ import nemo_distloss
 from nemo_distloss.cli.main import _parser
 from nemo_distloss.recipes import factories
 from nemo_distloss.runs.config import load
-from nemo_distloss.runs.schema import RECIPES
+from nemo_distloss.runs.recipe import recipes
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 METHODS = {
@@ -56,7 +56,7 @@ def surface():
     yield from (f"nemo_distloss.{name}" for name in nemo_distloss._NEMO_NAMES if getattr(nemo_distloss, name))
     for name in filter(lambda name: name.startswith("distloss"), vars(factories)):
         yield from arguments(f"factory {name}", getattr(factories, name))
-    for recipe, parts in RECIPES.items():
+    for recipe, parts in recipes().items():
         for loss in parts.losses:
             yield from keys(f"config {recipe} {loss} ", dataclasses.asdict(load([f"recipe={recipe}", f"loss={loss}"])))
     yield from (f"preset {path.parent.name}={path.stem}" for path in (PINNED.parents[1] / "configs").glob("*/*.yaml"))

@@ -4,4 +4,3 @@ defaults:
   - override /loss: bert
   - override /data: sentences
 recipe: bert
-out_dir: runs/bert

@@ -3,4 +3,3 @@ defaults:
   - override /loss: dpo
   - override /data: pairs
 recipe: dpo
-out_dir: runs/dpo

@@ -4,7 +4,6 @@ defaults:
   - override /loss: in_batch
   - override /data: triplets
 recipe: embedding
-out_dir: runs/embedding
 trainer:
   lr: 5.0e-4
   max_steps: 50

@@ -1,3 +1,2 @@
 # @package _global_
 recipe: gpt
-out_dir: runs/gpt

@@ -2,4 +2,3 @@
 defaults:
   - override /model: moe_top2
 recipe: moe
-out_dir: runs/moe

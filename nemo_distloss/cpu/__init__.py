@@ -1,4 +1,4 @@
-"""Lets Megatron and NeMo run without a GPU, and without Transformer Engine. Importing it changes nothing."""
+"""Lets Megatron and NeMo run without a GPU. Importing it changes nothing."""
 
 from nemo_distloss.cpu.mode import enable
 

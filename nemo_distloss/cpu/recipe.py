@@ -1,7 +1,5 @@
 """Turns a recipe for GPUs, ours or NeMo's, into one for the CPU mode."""
 
-from typing import Any
-
 import fiddle as fdl
 import nemo_run as run
 from nemo.collections import llm
@@ -32,15 +30,16 @@ _REPLACED = {
 }
 
 
-def _set(config: Any, **values: Any) -> None:
+def _set(config: object, **values: object) -> None:
     """Set those of the arguments that ``config`` has."""
     for name, value in values.items():
         if isinstance(config, fdl.Buildable) and name in dir(config):
             setattr(config, name, value)
 
 
-def on_cpu(recipe: run.Partial[Any]) -> run.Partial[Any]:
-    trainer, model = recipe.trainer, recipe.model.config
+def on_cpu(recipe: run.Partial) -> run.Partial:
+    trainer = recipe.trainer
+    model = recipe.model.config
     trainer.accelerator = "cpu"
     fdl.update_callable(trainer.strategy, CpuStrategy)
     # With two ranks NeMo's progress printer deadlocks, and the distributed optimizer cannot be saved.

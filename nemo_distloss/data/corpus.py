@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from nemo_distloss.data.bundled import language_reference
-from nemo_distloss.data.module import DataModule, padded
+from nemo_distloss.data.module import DataModule
+from nemo_distloss.data.packing import padded
 from nemo_distloss.data.records import records
 from nemo_distloss.data.store import Notes
 from nemo_distloss.data.text import blocks

@@ -27,7 +27,8 @@ _CACHE_VERSION = 1  # raise it when the same file would be tokenised differently
 
 class _Samples(Dataset[Any]):
     def __init__(self, length: int, get: Callable[[int], Any]) -> None:
-        self.length, self.get = length, get
+        self.length = length
+        self.get = get
 
     def __len__(self) -> int:
         return self.length
@@ -58,10 +59,16 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.tokenizer, self.path, self.seq_length, self.seed = tokenizer, path, seq_length, seed
-        self.micro_batch_size, self.global_batch_size = micro_batch_size, global_batch_size
-        self.validation_fraction, self.max_validation_samples = validation_fraction, max_validation_samples
-        self.cache_dir, self.options = cache_dir, dict(options or {})
+        self.tokenizer = tokenizer
+        self.path = path
+        self.seq_length = seq_length
+        self.seed = seed
+        self.micro_batch_size = micro_batch_size
+        self.global_batch_size = global_batch_size
+        self.validation_fraction = validation_fraction
+        self.max_validation_samples = max_validation_samples
+        self.cache_dir = cache_dir
+        self.options = dict(options or {})
         self.data_sampler = MegatronDataSampler(seq_length, micro_batch_size, global_batch_size)
         self._epoch: tuple[int, np.ndarray] | None = None
 
@@ -69,7 +76,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         """The sequences to store, from the user's file or from the default data."""
         raise NotImplementedError
 
-    def tokenising_options(self) -> Any:
+    def tokenising_options(self) -> object:
         """Whatever ``tokenise`` depends on, besides the file and the tokenizer."""
         return None
 
@@ -100,7 +107,8 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
                 "add data, or lower data.seq_length or data.validation_fraction"
             )
         order = np.random.default_rng(0).permutation(count) if self.shuffle_before_split else np.arange(count)
-        self.training, self.held_out = order[: count - held], order[count - held :].tolist()
+        self.training = order[: count - held]
+        self.held_out = order[count - held :].tolist()
         if not held and self.trainer is not None:
             self.trainer.limit_val_batches = 0
         say(f"Data: {self.path or 'the default'}, {count - held:,} samples to train on and {held:,} held out.")
@@ -120,35 +128,28 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
             self._epoch = epoch, np.random.default_rng([self.seed, epoch]).permutation(self.training)
         return self.sample(int(self._epoch[1][position]), epoch)
 
-    def _loader(self, mode: str, length: int, get: Callable[[int], Any]) -> Any:
+    def _loader(self, mode: str, length: int, get: Callable[[int], Any]) -> WrappedDataLoader:
         # Samples are slices of a memory map, so worker processes would gain nothing.
         options = {"collate_fn": self.collate, "pin_memory": torch.cuda.is_available()}
         return WrappedDataLoader(mode=mode, dataset=_Samples(length, get), **options)
 
-    def train_dataloader(self) -> Any:
+    def train_dataloader(self) -> WrappedDataLoader:
         assert self.trainer is not None
         self.data_sampler.init_global_step = self.trainer.global_step
         self.data_sampler.init_consumed_samples = self.trainer.global_step * self.global_batch_size
         steps = max(self.trainer.max_steps, self.trainer.global_step, int(self.trainer.val_check_interval)) + 1
         return self._loader("train", steps * self.global_batch_size, self._training_sample)
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> WrappedDataLoader:
         return self._loader("validation", len(self.held_out), lambda index: self.sample(self.held_out[index]))
 
     def padded_length(self, length: int) -> int:
         """The shortest length from ``length`` up that the trainer's layout can split."""
-        strategy: Any = getattr(self.trainer, "strategy", None)
+        strategy = getattr(self.trainer, "strategy", None)
         if strategy is None:
             return length
         tp = strategy.tensor_model_parallel_size if strategy.sequence_parallel else 1
         return round_up(length, zigzag_multiple(strategy.context_parallel_size) * tp)
-
-
-def padded(rows: Sequence[np.ndarray], length: int, fill: int = 0) -> Tensor:
-    table = np.full((len(rows), length), fill, np.int64)
-    for target, row in zip(table, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(table)
 
 
 def listed(lines: list[int]) -> str:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_distloss.data.bundled import synthetic_pairs
-from nemo_distloss.data.conversations import read_pair
-from nemo_distloss.data.module import DataModule, listed, padded
-from nemo_distloss.data.records import records
+from nemo_distloss.data.module import DataModule, listed
+from nemo_distloss.data.packing import collate_sequences
+from nemo_distloss.data.pairs import read_pair
+from nemo_distloss.data.records import Record, records
 from nemo_distloss.data.store import Notes
 from nemo_distloss.stored import storable
 
@@ -29,27 +30,30 @@ class PreferenceData(DataModule):
     #: ``[pairs, 2]``, set before training if the loss needs it.
     reference: Tensor | None = None
 
-    def tokenising_options(self) -> Any:
+    def tokenising_options(self) -> object:
         return self.seq_length
 
     def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:
-        tokenizer, room = self.tokenizer, self.seq_length + 1  # the last token is only a label
+        tokenizer = self.tokenizer
+        limit = self.seq_length + 1  # the last token is only a label
         cut: dict[str, list[int]] = {"the start of the prompt": [], "the end of an answer": []}
-        count, plain_template = 0, False
+        count = 0
+        plain_template = False
         for record in synthetic_pairs() if path is None else records(path):
-            pair, count = read_pair(record, tokenizer.tokenizer), count + 1
+            pair = read_pair(record, tokenizer.tokenizer)
+            count += 1
             plain_template |= pair.templated and not tokenizer.tokenizer.chat_template
             prompt = tokenizer.encode([pair.prompt], markers=not pair.templated)[0] or [tokenizer.bos_id]
             ending = [] if pair.templated else [tokenizer.special("eos")]
             answers = [answer + ending for answer in tokenizer.encode(pair.answers)]
             longest = max(map(len, answers))
-            kept = min(len(prompt), max(room // 2, room - longest))
-            for lines, is_cut in zip(cut.values(), (kept < len(prompt), kept + longest > room), strict=True):
+            kept = min(len(prompt), max(limit // 2, limit - longest))
+            for lines, is_cut in zip(cut.values(), (kept < len(prompt), kept + longest > limit), strict=True):
                 lines.extend([record.line] * is_cut)
             if not all(answers):
                 raise record.error("an answer has no tokens left")
             yield prompt[-kept:]
-            yield from (answer[: room - kept] for answer in answers)
+            yield from (answer[: limit - kept] for answer in answers)
             yield _own_reference(record)
         if path is None:
             notes.append("The pairs are synthetic: a line of the Python reference against its own words, shuffled.")
@@ -85,25 +89,17 @@ class PreferenceData(DataModule):
             "loss_mask": [np.arange(1, len(ids)) >= prompt for prompt, ids in sequences],
             "position_ids": [np.arange(len(ids) - 1) for _, ids in sequences],
         }
-        real = [len(row) for row in columns["tokens"]]
-        lengths = torch.tensor([self.padded_length(length) for length in real])
-        positions = torch.arange(int(lengths.max()))
-        batch = {key: padded(rows, len(positions)) for key, rows in columns.items()}
-        batch["padding_mask"] = positions >= torch.tensor(real)[:, None]
-        if self.options["packed"]:
-            kept = positions < lengths[:, None]
-            batch = {key: rows[kept][None] for key, rows in batch.items()}
-            batch["cu_seqlens"] = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()[None]
+        batch = collate_sequences(columns, self.padded_length, self.options["packed"])
         if self.reference is not None:
             batch["ref_log_probs"] = self.reference[[sample.index_ for sample in samples]].flatten()
         return batch
 
 
-def _own_reference(record: Any) -> Any:
+def _own_reference(record: Record) -> Sequence[int]:
     """The two fp64 numbers under TRL's keys, as the int32 that a store holds."""
     values = [record.get(f"ref_{name}_logps") for name in ("chosen", "rejected")]
     if values == [None, None]:
         return []
     if not all(type(value) in (int, float) and -np.inf < value <= 0 for value in values):
         raise record.error(f"'ref_chosen_logps' and 'ref_rejected_logps' must be numbers up to 0, got {values}")
-    return np.array(values, np.float64).view(np.int32)
+    return np.array(values, np.float64).view(np.int32).tolist()

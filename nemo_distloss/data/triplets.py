@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.data.bundled import docstring_pairs
-from nemo_distloss.data.module import DataModule, listed, padded
+from nemo_distloss.data.module import DataModule, listed
+from nemo_distloss.data.packing import padded
 from nemo_distloss.data.records import Record, records
 from nemo_distloss.data.store import Notes
 from nemo_distloss.stored import storable
@@ -41,7 +42,7 @@ class TripletData(DataModule):
     def rows(self) -> int:
         return 2 + self.options["num_hard_negatives"]
 
-    def tokenising_options(self) -> Any:
+    def tokenising_options(self) -> object:
         return self.seq_length, self.rows
 
     def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:

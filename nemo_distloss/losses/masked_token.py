@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +74,7 @@ class MaskedTokenLoss(Loss):
         return {"lm_loss": items.sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
 
     @uses_head(token_weights, "lm_loss")
-    def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
+    def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
         tokens = token_weights(batch)
         weights = self._weights(tokens, batch)
         if not isinstance(output, Head):  # the model ran its own cross-entropy

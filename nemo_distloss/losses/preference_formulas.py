@@ -41,7 +41,8 @@ def _sigmoid(chosen: Tensor, rejected: Tensor, s: Settings) -> Tensor:
 
 
 def _robust(chosen: Tensor, rejected: Tensor, s: Settings) -> Tensor:
-    margin, flipped = s.beta * (chosen - rejected), s.label_smoothing
+    margin = s.beta * (chosen - rejected)
+    flipped = s.label_smoothing
     return -logsigmoid(margin) - (flipped / (1 - 2 * flipped) * margin if flipped else 0)
 
 

@@ -1,7 +1,7 @@
 """The DPO family as a ``Loss`` on batches of pairs."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from nemo_distloss.vocab.head import Head
 _PER_PAIR = ("preference_loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
 
 
-def answer_log_probs(batch: Batch, output: Any) -> Tensor:
+def answer_log_probs(batch: Batch, output: Head | Tensor) -> Tensor:
     """Each sequence's summed log-prob over the tokens that ``loss_mask`` selects."""
     weights = token_weights(batch)
     if isinstance(output, Head):
@@ -72,7 +72,7 @@ class PreferenceLoss(Loss):
         return dict.fromkeys(_PER_PAIR, counted.sum()) | {"chosen_nll": (lengths[:, 0] * counted).sum()}
 
     @uses_head(token_weights)
-    def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
+    def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
         lengths, counted = self._pairs(batch)
         mask = required(batch, "loss_mask")
         batch = MicroBatch.of(batch).updated({"loss_mask": mask * per_token(counted.repeat_interleave(2), mask, batch)})

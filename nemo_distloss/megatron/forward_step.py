@@ -32,7 +32,8 @@ def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
 
 def _back_on_the_host(batch: MicroBatch) -> Held:
     """Hold a batch that is on the device already. Its copies queue in the device's stream, so the host never waits."""
-    devices = {key: value.device for key, value in batch.items() if isinstance(value, Tensor) and value.is_cuda}
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    devices = {key: tensor.device for key, tensor in tensors.items() if tensor.device.type == "cuda"}
     held = batch.updated({key: batch[key].to("cpu", non_blocking=True) for key in devices})
     return lambda: held.updated({key: held[key].to(device, non_blocking=True) for key, device in devices.items()})
 
@@ -93,6 +94,7 @@ class ForwardStep:
         return driver
 
     def _draw(self, driver: StepDriver, data_iterator: Iterator[Any] | None, waits: bool) -> Held:
+        """The default ``get_batch`` leaves a micro-batch on the host. A user's own has already moved it."""
         batch = driver.micro_batch(self._get_batch(data_iterator))
         if self._get_batch is _next_batch:
             return lambda: with_boundary_count(this_ranks_part(batch), batch)
@@ -102,7 +104,7 @@ class ForwardStep:
         with self._head.on(model):
             return self._forward(model, batch)
 
-    def _start_step(self, driver: StepDriver, data_iterator: Iterator[Any] | None, model: nn.Module) -> None:
+    def _start_step(self, driver: StepDriver, data_iterator: Iterator[Any] | None, model: nn.Module) -> StepDriver:
         def run_ahead(look: Callable[[Batch, Any], None]) -> None:
             for batch in (load() for load in driver.held):
                 look(batch, self._run_model(model, batch))
@@ -111,6 +113,7 @@ class ForwardStep:
         self._counted = self._num_microbatches or get_num_microbatches()
         drawn = (self._draw(driver, data_iterator, waits=True) for _ in range(self._counted))
         driver.start(drawn, run_ahead, trains=language_model(model).training)
+        return driver
 
     def __call__(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
         core = language_model(model)
@@ -118,9 +121,7 @@ class ForwardStep:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
         if core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead)):
             if self._driver is None or not self._driver.held:
-                driver = self._new_driver(core.config)
-                self._start_step(driver, data_iterator, model)
-                self._driver = driver
+                self._driver = self._start_step(self._new_driver(core.config), data_iterator, model)
             batch = self._driver.next_batch()
             self._run += 1
         else:

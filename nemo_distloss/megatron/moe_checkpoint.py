@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor, ShardedTensorFactory
+from megatron.core.dist_checkpointing.mapping import ReplicaId, ShardedObject, ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
@@ -29,7 +29,7 @@ def _factory(
     suffix = f"linear_{name}.weight"
 
     @torch.no_grad()
-    def build(key: str, stacked: Tensor, replica_id: Any, flattened_range: slice | None) -> list[ShardedTensor]:
+    def build(key: str, stacked: Tensor, replica_id: ReplicaId, flattened_range: slice | None) -> list[ShardedTensor]:
         if flattened_range is not None:
             raise ValueError("our experts cannot be saved with the optimizer sharding 'fully_sharded_model_space'")
         pieces = []
@@ -70,7 +70,7 @@ def sharded_experts(
     return state
 
 
-def drop_extra_state(_: Experts, state: dict[str, Any], prefix: str, *__: Any) -> None:
+def drop_extra_state(_: Experts, state: dict[str, Any], prefix: str, *__: object) -> None:
     """A ``load_state_dict`` pre-hook that takes those entries out again."""
     for name in [name for name in state if name.startswith(prefix) and name.endswith("._extra_state")]:
         del state[name]

@@ -29,7 +29,8 @@ def pieces(model: MegatronModule) -> Iterator[Piece]:
     for entry in model.sharded_state_dict().values():
         for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
             if isinstance(shard, ShardedTensor):
-                stacked, offset = shard.prepend_axis_num, shard.global_offset
+                stacked = shard.prepend_axis_num
+                offset = shard.global_offset
                 region = tuple(slice(at, at + n) for at, n in zip(offset[stacked:], shard.data.shape, strict=True))
                 shape = tuple(shard.global_shape[stacked:])
                 yield Piece(shard.key, tuple(offset[:stacked]), shape, region, shard.data, shard.allow_shape_mismatch)

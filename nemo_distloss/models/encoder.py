@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.models.bert.bert_model import BertModel
 from megatron.core.transformer.module import MegatronModule
 from nemo.collections import llm
+from nemo.collections.common.tokenizers import TokenizerSpec
 from nemo.lightning import get_vocab_size
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import local_positions
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import sequence_sums
-from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction
+from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction, Reduction
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.stored import storable
 
@@ -52,7 +53,7 @@ class Encoder(BertModel):
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, tokentype_ids: Tensor, lm_labels: Tensor | None = None
-    ) -> Any:
+    ) -> Tensor | dict[str, Tensor | None]:
         hidden = None
         if self.pre_process:
             group = self.groups.cp
@@ -101,7 +102,7 @@ class EncoderConfig(llm.GPTConfig):
     forward_step_fn: Callable[..., Any] = encoder_forward
     data_step_fn: Callable[..., Any] = data_step
 
-    def configure_model(self, tokenizer: Any, vp_stage: int | None = None) -> Encoder:
+    def configure_model(self, tokenizer: TokenizerSpec, vp_stage: int | None = None) -> Encoder:
         if self.sequence_parallel:
             raise ValueError("the encoder does not support sequence_parallel")
         padded = get_vocab_size(self, tokenizer.vocab_size, self.make_vocab_size_divisible_by)
@@ -117,17 +118,17 @@ class EncoderModel(llm.GPTModel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    def _own_loss(self, validation_step: bool) -> Any:
+    def _own_loss(self, validation_step: bool) -> Reduction:
         if self.config.pooled:
             return BERTInBatchExclusiveHardNegativesRankingLoss(validation_step)
         return BERTLossReduction(validation_step, add_sop_loss=self.config.bert_binary_head)
 
     @property
-    def training_loss_reduction(self) -> Any:
-        self._training_loss_reduction: Any = self._training_loss_reduction or self._own_loss(False)
+    def training_loss_reduction(self) -> Reduction:
+        self._training_loss_reduction: Reduction = self._training_loss_reduction or self._own_loss(False)
         return self._training_loss_reduction
 
     @property
-    def validation_loss_reduction(self) -> Any:
-        self._validation_loss_reduction: Any = self._validation_loss_reduction or self._own_loss(True)
+    def validation_loss_reduction(self) -> Reduction:
+        self._validation_loss_reduction: Reduction = self._validation_loss_reduction or self._own_loss(True)
         return self._validation_loss_reduction

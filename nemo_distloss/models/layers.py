@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
@@ -47,7 +48,9 @@ class Attention(nn.Module):
         self.scale = softmax_scale
         self.dropout = config.attention_dropout
 
-    def _visible(self, length: int, mask: Tensor | None, boundaries: Tensor | None, device: torch.device) -> Any:
+    def _visible(
+        self, length: int, mask: Tensor | None, boundaries: Tensor | None, device: torch.device
+    ) -> Tensor | None:
         """Which keys, in the order in which they were gathered, each local query sees. ``None``: all, or causal."""
         group = self.groups.cp
         if not self.causal:  # [B, 1, 1, S], true at this rank's padding
@@ -56,7 +59,8 @@ class Attention(nn.Module):
             return None
         ranks = size_of(group)
         parts = [local_positions(length * ranks, r, ranks, device, cu_seqlens=boundaries) for r in range(ranks)]
-        queries, keys = parts[rank_in(group)], torch.cat(parts)
+        queries = parts[rank_in(group)]
+        keys = torch.cat(parts)
         visible = keys <= queries[:, None]
         if boundaries is not None:  # NeMo's packed batches bring a placeholder for a mask
             first = boundaries[torch.searchsorted(boundaries, queries, right=True) - 1]
@@ -69,16 +73,18 @@ class Attention(nn.Module):
         key: Tensor,
         value: Tensor,
         attention_mask: Tensor | None,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """``[S, B, N, D]``, or ``[S, N, D]`` if packed, to ``[S, B, N * D]``."""
         if attention_bias is not None:
             raise ValueError("attention_bias needs Transformer Engine")
         boundaries = None
         if packed_seq_params is not None:
-            query, key, value = query[:, None], key[:, None], value[:, None]
+            query = query[:, None]
+            key = key[:, None]
+            value = value[:, None]
             padded = packed_seq_params.cu_seqlens_q_padded
             boundaries = (packed_seq_params.cu_seqlens_q if padded is None else padded).long()
         cached = len(key) > len(query)  # generation: the one new token sees every earlier one

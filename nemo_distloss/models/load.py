@@ -5,18 +5,16 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from nemo_distloss.models.families import FAMILIES, ROPE_SCALING, Family
-
-# An embedding model has no use for these parts of a BERT checkpoint.
-_BERT_HEADS = ("cls.", "pooler.", "bert.pooler.")
+from nemo_distloss.models.family import ROPE_SCALING, Family, loadable_families
 
 
 def read_settings(name: str) -> tuple[Family, dict[str, Any], int]:
     """The model's family, its settings under Megatron's names, and the size of its vocabulary."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type not in FAMILIES:
-        raise ValueError(f"{name} is a {config.model_type} model; the families that load are {', '.join(FAMILIES)}")
-    family = FAMILIES[config.model_type]
+    families = loadable_families()
+    if config.model_type not in families:
+        raise ValueError(f"{name} is a {config.model_type} model; the families that load are {', '.join(families)}")
+    family = families[config.model_type]
     for key, value in family.required.items():
         if getattr(config, key, value) != value:
             raise ValueError(f"{name} has {key}={getattr(config, key)!r}, and only {value!r} is supported")
@@ -39,7 +37,8 @@ class Weights:
         model, report = getattr(transformers, family.model_class).from_pretrained(
             name, dtype="auto", output_loading_info=True
         )
-        self._name, self._tensors = name, dict(model.named_parameters())
+        self._name = name
+        self._tensors = dict(model.named_parameters())
         self._links = {(key, index): link for key, index, link in family.links(self._settings)}
         mapped = {name for link in self._links.values() for name in link.names}
         problems = {
@@ -47,7 +46,7 @@ class Weights:
             "has weights with no place in our model": [*report["unexpected_keys"], *(set(self._tensors) - mapped)],
         }
         for problem, keys in problems.items():
-            if keys := sorted(key for key in keys if not key.startswith(_BERT_HEADS)):
+            if keys := sorted(key for key in keys if not key.startswith(family.unused)):
                 raise ValueError(f"{name} {problem}: {', '.join(keys[:5])}{' and more' * (len(keys) > 5)}")
 
     def get(self, key: str, index: tuple[int, ...]) -> Tensor:

@@ -1,10 +1,10 @@
 """NeMo's LoRA, whose ``transform`` fails without Transformer Engine."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from nemo.collections.llm.peft import lora, utils
+from torch import nn
 
 from nemo_distloss.stored import storable
 
@@ -14,7 +14,7 @@ from nemo_distloss.stored import storable
 class LoRA(lora.LoRA):
     """Wraps Megatron's parallel linear layers in the adapters that NeMo's own would use."""
 
-    def transform(self, m: Any, name: str | None = None, prefix: str | None = None) -> Any:
+    def transform(self, m: nn.Module, name: str | None = None, prefix: str | None = None) -> nn.Module:
         if (match := self.match(m, name, prefix)) is None:
             return m
         if not isinstance(m, ColumnParallelLinear | RowParallelLinear):

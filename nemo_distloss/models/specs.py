@@ -1,7 +1,6 @@
 """The blocks of layers of our models. Each function that gives one fits NeMo's ``transformer_layer_spec``."""
 
 import copy
-from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_decoder_block_spec
@@ -23,7 +22,8 @@ def gpt_block(config: TransformerConfig, vp_stage: int | None = None) -> Transfo
         raise ValueError("multi_latent_attention needs Transformer Engine")
     block = get_gpt_decoder_block_spec(config, use_transformer_engine=False, vp_stage=vp_stage)
     for layer in block.layer_specs:
-        modules, attention = layer.submodules, layer.submodules.self_attention.submodules
+        modules = layer.submodules
+        attention = layer.submodules.self_attention.submodules
         modules.input_layernorm = modules.pre_mlp_layernorm = Norm
         attention.core_attention = Attention
         if modules.mlp.module is MoELayer:  # Transformer Engine's checkpoints keep this norm under its own name
@@ -42,7 +42,7 @@ def encoder_block(config: TransformerConfig, vp_stage: int | None = None) -> Tra
 
 
 @storable
-def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> Any:
+def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """Transformer Engine's layers where they can run, and otherwise ``gpt_block``."""
     if HAVE_TE and torch.cuda.is_available() and (config.bf16 or config.fp16):  # its CP and packing need 16 bits
         return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=vp_stage)
@@ -50,7 +50,9 @@ def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> Any:
 
 
 @storable
-def moe_layers(config: TransformerConfig, vp_stage: int | None = None, balance_over_dp: bool = False) -> Any:
+def moe_layers(
+    config: TransformerConfig, vp_stage: int | None = None, balance_over_dp: bool = False
+) -> TransformerBlockSubmodules:
     """The same, with our MoE layer wherever Megatron would put its own."""
     if config.num_moe_experts is None:
         raise ValueError("distloss_moe_layers needs a model with num_moe_experts")

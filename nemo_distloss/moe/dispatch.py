@@ -6,15 +6,15 @@ ranks received, and reduce-scatter the partial results. The host waits once, for
 Shapes: T tokens, K choices, E experts of which L are on this rank, R seated choices, H hidden size.
 """
 
-from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_count
 from nemo_distloss.distributed.collectives import all_gather, exchange, gather, pad_to, scatter_sum
-from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
+from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.moe.router import count_choices
 
@@ -36,27 +36,32 @@ def combine(results: Tensor, work: Work) -> Tensor:
     return total.index_put((work.rows,), results * work.weights[:, None].to(dtype), accumulate=True).to(results.dtype)
 
 
-class ExpertGroup(nn.Module, ABC):
-    """Experts that are spread over ranks. A subclass holds the local ones."""
+class Route(NamedTuple):
+    """How the results get back to the tokens."""
 
-    def __init__(self, num_experts: int, ep_group: Group, tp_group: Group) -> None:
-        super().__init__()
+    ours: Work  # of this rank's tokens, sorted by expert
+    send: list[int]  # rows, for each EP rank
+    receive: list[int]
+
+
+class Dispatcher:
+    """Knows which rank holds which experts, and nothing of what they compute."""
+
+    def __init__(self, num_experts: int, ep_group: ProcessGroup | None, tp_group: ProcessGroup | None) -> None:
         check_count("num_experts", num_experts)
-        self.ep_group, self.tp_group = resolve(ep_group, "ep"), resolve(tp_group, "expert_tp")
-        ranks = size_of(self.ep_group)
-        if num_experts % ranks:
+        count, left = divmod(num_experts, size_of(ep_group))
+        if left:
+            ranks = size_of(ep_group)
             raise ValueError(f"num_experts must be a multiple of the {ranks} ranks of ep_group, got {num_experts}")
-        self.num_experts, local = num_experts, num_experts // ranks
-        #: The indices of this rank's experts.
-        self.local = range(rank_in(self.ep_group) * local, (rank_in(self.ep_group) + 1) * local)
+        self.num_experts = num_experts
+        self.ep_group = ep_group
+        self.tp_group = tp_group
+        self.local = range(rank_in(ep_group) * count, (rank_in(ep_group) + 1) * count)
 
-    @abstractmethod
-    def _run(self, work: Work) -> Tensor:
-        """Do ``work`` with the local experts; under TP, this rank's part of it."""
-
-    def forward(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        """``[T, H]``, from ``[T, K]`` choices and weights. The expert ``num_experts`` stands for none."""
-        ep, tp = self.ep_group, self.tp_group
+    def dispatch(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> tuple[Work, Route | None]:
+        """The local experts' work, from ``[T, K]`` choices and weights. The expert ``num_experts`` stands for none."""
+        ep = self.ep_group
+        tp = self.tp_group
         message = count_choices(experts, self.num_experts)
         message[-1:].fill_(tokens.requires_grad)  # in place of the count of none
         everyone = all_gather(all_gather(message[None], ep)[None], tp)
@@ -67,7 +72,7 @@ class ExpertGroup(nn.Module, ABC):
         order = experts.flatten().argsort(stable=True)[: sum(ours)]
         work = Work(tokens, order // experts.shape[1], weights.flatten().index_select(0, order), ours)
         if ep is None and tp is None:
-            return self._run(work)
+            return work, None
 
         here = slice(self.local.start, self.local.stop)
         send = counts[rank_in(tp), rank_in(ep)].view(size_of(ep), -1).sum(1).tolist()
@@ -76,8 +81,14 @@ class ExpertGroup(nn.Module, ABC):
         arrived = gather(pad_to(exchange(tokens[work.rows], send, receive, ep), longest), tp)
         per_expert = counts[:, :, here].sum((0, 1)).tolist()
         rows = _by_expert(everyone[:, :, here], longest)[: sum(per_expert)]
-        results = self._run(Work(arrived, rows, weights.new_ones(len(rows)), per_expert))
-        return combine(exchange(scatter_sum(results, tp)[: sum(receive)], receive, send, ep), work)
+        return Work(arrived, rows, weights.new_ones(len(rows)), per_expert), Route(work, send, receive)
+
+    def collect(self, results: Tensor, route: Route | None) -> Tensor:
+        """``[T, H]``, from the result of that work; under TP, from this rank's part of it."""
+        if route is None:
+            return results
+        summed = scatter_sum(results, self.tp_group)[: sum(route.receive)]
+        return combine(exchange(summed, route.receive, route.send, self.ep_group), route.ours)
 
 
 def _by_expert(counts: Tensor, longest: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The experts themselves: stacked MLPs, or any module."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 
 from nemo_distloss._autograd import autocast_dtype
 from nemo_distloss._checks import check_choice, check_count, check_shape
-from nemo_distloss.distributed.groups import Group, rank_in, size_of
-from nemo_distloss.moe.dispatch import ExpertGroup, Work, combine
+from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
+from nemo_distloss.moe.dispatch import Dispatcher, Work, combine
 from nemo_distloss.moe.grouped import grouped, has_grouped_products
 from nemo_distloss.moe.looped import looped
 
@@ -29,7 +30,26 @@ def _draw_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
-class Experts(ExpertGroup):
+class LocalExperts(nn.Module, ABC):
+    """This rank's experts, whose indices are ``local``. They hold a dispatcher, which brings them their work."""
+
+    def __init__(self, num_experts: int, ep_group: Group, tp_group: Group) -> None:
+        super().__init__()
+        self.num_experts = num_experts
+        self.ep_group = resolve(ep_group, "ep")
+        self.tp_group = resolve(tp_group, "expert_tp")
+        self.dispatcher = Dispatcher(num_experts, self.ep_group, self.tp_group)
+        self.local = self.dispatcher.local
+
+    @abstractmethod
+    def _run(self, work: Work) -> Tensor: ...
+
+    def forward(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        work, route = self.dispatcher.dispatch(tokens, experts, weights)
+        return self.dispatcher.collect(self._run(work), route)
+
+
+class Experts(LocalExperts):
     """MLP experts without biases, as stacked weights.
 
     ``fc1`` is ``[local experts, local FFN width, hidden]``, with twice the rows for SwiGLU, the gate's first.
@@ -59,16 +79,20 @@ class Experts(ExpertGroup):
         check_choice("activation", activation, ("swiglu", "gelu"))
         check_count("hidden_size", hidden_size)
         check_count("ffn_size", ffn_size)
-        ranks, self.activation = size_of(self.tp_group), activation
+        ranks = size_of(self.tp_group)
+        self.activation = activation
         if ffn_size % ranks:
             raise ValueError(f"ffn_size must be a multiple of the {ranks} ranks of tp_group, got {ffn_size}")
-        width, halves, seed = ffn_size // ranks, 2 if activation == "swiglu" else 1, _draw_seed()
+        width = ffn_size // ranks
+        halves = 2 if activation == "swiglu" else 1
+        seed = _draw_seed()
         ours = slice(rank_in(self.tp_group) * width, (rank_in(self.tp_group) + 1) * width)
         self.fc1 = nn.Parameter(torch.empty(len(self.local), halves * width, hidden_size))
         self.fc2 = nn.Parameter(torch.empty(len(self.local), hidden_size, width))
         for slot, expert in enumerate(self.local):
             with _seeded(seed + expert):
-                fc1, fc2 = torch.empty(halves * ffn_size, hidden_size), torch.empty(hidden_size, ffn_size)
+                fc1 = torch.empty(halves * ffn_size, hidden_size)
+                fc2 = torch.empty(hidden_size, ffn_size)
                 for weight, method in zip((fc1, fc2), init_methods or (_like_linear, _like_linear), strict=True):
                     method(weight)
             self.fc1.data[slot] = fc1.view(halves, ffn_size, -1)[:, ours].flatten(0, 1)
@@ -84,7 +108,8 @@ class Experts(ExpertGroup):
         return super().forward(tokens.to(self._dtype()), experts, weights)
 
     def _run(self, work: Work) -> Tensor:
-        fc1, fc2 = self.fc1.to(work.tokens.dtype), self.fc2.to(work.tokens.dtype)
+        fc1 = self.fc1.to(work.tokens.dtype)
+        fc2 = self.fc2.to(work.tokens.dtype)
         products = grouped if has_grouped_products(work, fc2) else looped
         return products(work, fc1, fc2)
 
@@ -94,7 +119,7 @@ def _like_linear(weight: Tensor) -> None:
     weight.uniform_(-bound, bound)
 
 
-class ModuleExperts(ExpertGroup):
+class ModuleExperts(LocalExperts):
     """Experts that are modules of your own, each mapping ``[tokens, hidden]`` to the same shape.
 
     ``make_expert`` is called once for each expert on this rank, seeded by the expert's index. An expert that
@@ -103,7 +128,8 @@ class ModuleExperts(ExpertGroup):
 
     def __init__(self, num_experts: int, make_expert: Callable[[], nn.Module], *, ep_group: Group = "auto") -> None:
         super().__init__(num_experts, ep_group, None)
-        self.experts, seed = nn.ModuleList(), _draw_seed()
+        self.experts = nn.ModuleList()
+        seed = _draw_seed()
         for expert in self.local:
             with _seeded(seed + expert):
                 self.experts.append(make_expert())

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nemo_distloss._checks import check_float, check_shape
 from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.moe.balance import ExpertBias, auxiliary_losses, in_backward
-from nemo_distloss.moe.dispatch import ExpertGroup
+from nemo_distloss.moe.experts import LocalExperts
 from nemo_distloss.moe.gate import FP32LinearGate
 from nemo_distloss.moe.router import TopKRouter
 
@@ -38,14 +38,14 @@ class MoeLayer(nn.Module):
         hidden_size: int,
         num_experts: int,
         router: TopKRouter,
-        experts: ExpertGroup,
+        experts: LocalExperts,
         *,
         balance_group: Group = None,
         shared_experts: nn.Module | None = None,
         expert_bias: ExpertBias | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(experts, ExpertGroup):
+        if not isinstance(experts, LocalExperts):
             raise TypeError(f"experts must be Experts, or ModuleExperts around your own, got {type(experts).__name__}")
         if experts.num_experts != num_experts or router.k > num_experts:
             raise ValueError(

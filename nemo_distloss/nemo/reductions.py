@@ -3,14 +3,15 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import fiddle as fdl
 import torch
+from megatron.core.transformer import TransformerConfig
 from nemo.collections.llm.bert import loss as nemo_bert
 from nemo.lightning import io, megatron_parallel
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss._console import warn
@@ -18,6 +19,23 @@ from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.objective import Objective, Report
 from nemo_distloss.stored import storable
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def _with_options_of(loss: type[Loss], *left_out: str) -> Callable[[_Init], _Init]:
+    """Show the loss's own options in place of ``**options``. NeMo's configs and command line read the signature."""
+
+    def decorate(init: _Init) -> _Init:
+        *named, _ = inspect.signature(init).parameters.values()
+        taken = {*left_out, *(parameter.name for parameter in named)}
+        options = [each for name, each in inspect.signature(loss.__init__).parameters.items() if name not in taken]
+        vars(init)["__signature__"] = inspect.Signature(
+            named + [each.replace(kind=each.KEYWORD_ONLY) for each in options]
+        )
+        return init
+
+    return decorate
 
 
 class _Objective(Objective):
@@ -29,11 +47,13 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
 
     def __init__(self, loss: Loss, validation_step: bool, val_drop_last: bool) -> None:
         super().__init__()
-        self.objective, self.validation_step, self.val_drop_last = _Objective(loss), validation_step, val_drop_last
+        self.objective = _Objective(loss)
+        self.validation_step = validation_step
+        self.val_drop_last = val_drop_last
         self.totals: Report = {}  # of the step that was reduced last
-        self._config: Any = None
+        self._config: TransformerConfig | None = None
 
-    def setup(self, batch: Batch, forward_module: Any = None) -> None:
+    def setup(self, batch: Batch, forward_module: nn.Module | None = None) -> None:
         super().setup(batch)
         self._config = getattr(forward_module, "config", None)
 
@@ -60,7 +80,7 @@ class StoresALoss:
     takes a callback with exactly one recorded argument for the path of a pickle.
     """
 
-    def io_init(self, **arguments: Any) -> fdl.Config[Any]:
+    def io_init(self, **arguments: Any) -> fdl.Config:
         if isinstance(loss := arguments.get("loss"), Loss):
             arguments["loss"] = fdl.Config(type(loss), *loss._made_with[0], **loss._made_with[1])
         _, *parameters = inspect.signature(type(self).__init__).parameters.values()
@@ -85,16 +105,9 @@ class MaskedTokenLossReduction(Reduction):
     With ``val_drop_last=False``, ``DistLoss`` completes the last validation batch instead of dropping it.
     """
 
-    def __init__(
-        self,
-        validation_step: bool = False,
-        val_drop_last: bool = True,
-        *,
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        average: str = "token",
-    ) -> None:
-        super().__init__(MaskedTokenLoss(label_smoothing, z_loss, average), validation_step, val_drop_last)
+    @_with_options_of(MaskedTokenLoss)
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
+        super().__init__(MaskedTokenLoss(**options), validation_step, val_drop_last)
 
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
         if isinstance(forward_out, tuple):  # some of NeMo's models return the mask to use
@@ -121,27 +134,19 @@ class BERTLossReduction(Reduction):
 class DPOLossReduction(Reduction):
     """The DPO family; the keyword arguments and the batch are those of ``losses.PreferenceLoss``."""
 
-    def __init__(
-        self,
-        validation_step: bool = False,
-        val_drop_last: bool = True,
-        *,
-        kind: str = "sigmoid",
-        beta: float = 0.1,
-        label_smoothing: float = 0.0,
-        gamma: float = 0.0,
-        nll_weight: float | None = None,
-    ) -> None:
-        super().__init__(PreferenceLoss(kind, beta, label_smoothing, gamma, nll_weight), validation_step, val_drop_last)
+    @_with_options_of(PreferenceLoss)
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
+        super().__init__(PreferenceLoss(**options), validation_step, val_drop_last)
 
 
 class _RankingReduction(Reduction):
     def __init__(self, loss: RankingLoss, validation_step: bool, val_drop_last: bool) -> None:
         super().__init__(loss, validation_step, val_drop_last)
-        self.num_hard_negatives, self.scale = loss.num_hard_negatives, loss.scale
+        self.num_hard_negatives = loss.num_hard_negatives
+        self.scale = loss.scale
         self._pooled_whole = False
 
-    def setup(self, batch: Batch, forward_module: Any = None) -> None:
+    def setup(self, batch: Batch, forward_module: nn.Module | None = None) -> None:
         super().setup(batch, forward_module)
         self._pooled_whole = getattr(forward_module, "pools_whole_sequences", False)
 
@@ -161,6 +166,7 @@ class _RankingReduction(Reduction):
 class HardNegativeRankingLoss(_RankingReduction):
     """Each query against its own positive and its own negatives; see ``losses.RankingLoss``."""
 
+    @_with_options_of(RankingLoss, "in_batch", "gather", "clamp_scores")
     def __init__(
         self,
         validation_step: bool = False,
@@ -168,10 +174,9 @@ class HardNegativeRankingLoss(_RankingReduction):
         num_hard_negatives: int = 1,
         scale: float = 50,
         label_smoothing: float = 0.0,
-        *,
-        matryoshka_dims: Sequence[int] | None = None,
+        **options: Any,
     ) -> None:
-        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, False, matryoshka_dims=matryoshka_dims)
+        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, in_batch=False, **options)
         super().__init__(loss, validation_step, val_drop_last)
 
 
@@ -183,6 +188,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
     Either ``backprop_type`` gives the gradient of the single-process loss.
     """
 
+    @_with_options_of(RankingLoss, "in_batch", "gather")
     def __init__(
         self,
         validation_step: bool = False,
@@ -192,15 +198,14 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         label_smoothing: float = 0.0,
         global_in_batch_negatives: bool = False,
         backprop_type: str = "local",
-        *,
-        clamp_scores: bool = False,
-        matryoshka_dims: Sequence[int] | None = None,
+        **options: Any,
     ) -> None:
         check_choice("backprop_type", backprop_type, ("local", "global"))
         gather = global_in_batch_negatives and not validation_step
-        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, True, gather, clamp_scores, matryoshka_dims)
+        loss = RankingLoss(num_hard_negatives, scale, label_smoothing, in_batch=True, gather=gather, **options)
         super().__init__(loss, validation_step, val_drop_last)
-        self.global_in_batch_negatives, self.backprop_type = global_in_batch_negatives, backprop_type
+        self.global_in_batch_negatives = global_in_batch_negatives
+        self.backprop_type = backprop_type
         self._differs_from_nemo = gather and backprop_type == "local"
 
     def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
@@ -227,7 +232,7 @@ _COUNTERPARTS: dict[type, tuple[type[Reduction], tuple[str, ...]]] = {
 }
 
 
-def counterpart(loss: Any) -> Reduction:
+def counterpart(loss: Loss | megatron_parallel.MegatronLossReduction) -> Reduction:
     """Ours for a ``Loss`` or for one of NeMo's reductions, with its settings."""
     if isinstance(loss, Reduction):
         return loss

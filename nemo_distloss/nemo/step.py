@@ -26,6 +26,8 @@ def batch_of(item: Item) -> Batch:
 
 
 class DrivenStep:
+    """NeMo runs its own data step and forward step, so the driver's part is wrapped around them."""
+
     def __init__(self, step: MegatronStep, reduction: Reduction, head: FusedHead, groups: Groups) -> None:
         self._step = step
         self._reduction = reduction
@@ -66,10 +68,9 @@ class DrivenStep:
     def _run(self, items: Iterator[Item], chunk: llm.GPTModel) -> tuple[Any, Reduction]:
         item = next(items)
         copy = self._driver.micro_batch(batch_of(item))  # which the data step may change
+        data = iter([(copy, *item[1:]) if isinstance(item, tuple) else copy])
         with self._driver.head.on(chunk):
-            output, reduction = self._nemo_forward_step(
-                iter([(copy, *item[1:]) if isinstance(item, tuple) else copy]), chunk
-            )
+            output, reduction = self._nemo_forward_step(data, chunk)
         if chunk is self._last_chunk:
             reduction.batch = self._with_lost_keys(reduction.batch, batch_of(item))
         return output, reduction

@@ -1,8 +1,6 @@
-"""What all recipes share: the trainer, the optimizer and the run's folder."""
+"""Makes a recipe's record and a config into NeMo's ``llm.pretrain``: the data, the loss, the trainer and the rest."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 import nemo_run as run
 import torch
@@ -12,24 +10,48 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, MegatronOptimizerModule
 
+from nemo_distloss import stored
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.runs.folder import Resume, RunFolder, RunRecord
 from nemo_distloss.runs.progress import Progress
+from nemo_distloss.runs.recipe import LossChoice, Recipe, recipes
 from nemo_distloss.runs.schedule import Stretch
-from nemo_distloss.runs.schema import HEAD_KEYS, Config, Data
+from nemo_distloss.runs.schema import Config, Data
 from nemo_distloss.runs.seeding import Seeding
-from nemo_distloss.runs.start import Start
-from nemo_distloss.runs.validate import world_size
+from nemo_distloss.runs.start import start
+from nemo_distloss.runs.validate import indexed_prefix, world_size
 
 
-def data_module(kind: type, config: Config, tokenizer: Any, **options: Any) -> run.Config[Any]:
-    values = dataclasses.asdict(config.data) | {"tokenizer": tokenizer}
-    common = {field.name: values.pop(field.name) for field in dataclasses.fields(Data)}
-    return run.Config(kind, **common, seed=config.trainer.seed, options=values | options)
+def _data(config: Config, recipe: Recipe, tokenizer: run.Config) -> run.Config:
+    data = config.data
+    if prefix := indexed_prefix(data.path):
+        return run.Config(
+            llm.PreTrainingDataModule,
+            paths=[prefix],
+            tokenizer=tokenizer,
+            seq_length=data.seq_length,
+            micro_batch_size=data.micro_batch_size,
+            global_batch_size=data.global_batch_size,
+            split=f"{1 - data.validation_fraction:f},{data.validation_fraction:f},0",
+            seed=config.trainer.seed,
+            index_mapping_dir=data.cache_dir,
+        )
+    options = dataclasses.asdict(data) | {"tokenizer": tokenizer} | recipe.data_options(config)
+    common = {field.name: options.pop(field.name) for field in dataclasses.fields(Data)}
+    return run.Config(getattr(stored, recipe.data), **common, seed=config.trainer.seed, options=options)
 
 
-def _strategy(config: Config) -> run.Config[Any]:
-    parallel, sharded = config.parallel, config.trainer.distributed_optimizer
+def _loss(config: Config, choice: LossChoice) -> run.Config:
+    if choice.reduction is None:
+        loss = run.Config(type(choice.default), **choice.arguments(config.loss))
+    else:
+        loss = run.Config(getattr(stored, choice.reduction), val_drop_last=False, **choice.options(config.loss))
+    return run.Config(DistLoss, loss, **choice.head_options(config.loss))
+
+
+def _strategy(config: Config) -> run.Config:
+    parallel = config.parallel
+    sharded = config.trainer.distributed_optimizer
     dtype = torch.bfloat16 if config.trainer.precision == "bf16" else torch.float32
     ddp = run.Config(
         DistributedDataParallelConfig,
@@ -55,7 +77,7 @@ def _strategy(config: Config) -> run.Config[Any]:
     )
 
 
-def _optimizer(config: Config) -> run.Config[Any]:
+def _optimizer(config: Config) -> run.Config:
     trainer = config.trainer
     settings = run.Config(
         OptimizerConfig,
@@ -70,15 +92,8 @@ def _optimizer(config: Config) -> run.Config[Any]:
     return run.Config(MegatronOptimizerModule, settings, schedule)
 
 
-def assemble(
-    config: Config, start: Start, data: Any, reduction: type, callbacks: Sequence[Any] = ()
-) -> run.Partial[Any]:
-    """``callbacks`` run once the first weights are in place."""
-    options, settings = dataclasses.asdict(config.loss), config.trainer
-    del options["name"]
-    head = {key: options.pop(key) for key in HEAD_KEYS if key in options}
-    loss = run.Config(DistLoss, run.Config(reduction, val_drop_last=False, **options), **head)
-    seeding = run.Config(Seeding, settings.seed, start.hub_source)
+def _trainer(config: Config, callbacks: list[run.Config]) -> run.Config:
+    settings = config.trainer
     trainer = run.Config(
         nl.Trainer,
         accelerator="gpu",
@@ -94,35 +109,43 @@ def assemble(
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
-        callbacks=[
-            loss,
-            run.Config(RunRecord, config.recipe, config.model.source),
-            seeding,
-            run.Config(Stretch),
-            *callbacks,
-            run.Config(Progress),
-        ],
+        callbacks=callbacks,
     )
     if settings.precision == "bf16":
         trainer.plugins = run.Config(nl.MegatronMixedPrecision, "bf16-mixed", params_dtype=torch.bfloat16)
+    if indexed_prefix(config.data.path):  # NeMo's module repeats its validation split for as many steps as it is asked
+        steps = max(1, config.data.max_validation_samples // config.data.global_batch_size)
+        trainer.limit_val_batches = steps if config.data.validation_fraction else 0
+        trainer.limit_test_batches = 0
+    return trainer
+
+
+def assemble(config: Config) -> run.Partial:
+    recipe = recipes()[config.recipe]
+    model, tokenizer, hub_source, source_checkpoint = start(config, recipe)
+    callbacks = [
+        _loss(config, recipe.losses[config.loss.name]),
+        run.Config(RunRecord, config.recipe, config.model.source),
+        run.Config(Seeding, config.trainer.seed, hub_source),
+        run.Config(Stretch),
+        *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
+        run.Config(Progress),
+    ]
     checkpoint = run.Config(
         nl.ModelCheckpoint,
         monitor=None,
         save_top_k=0,
         filename="{step}",
-        every_n_train_steps=settings.checkpoint_interval,
+        every_n_train_steps=config.trainer.checkpoint_interval,
         save_optim_on_train_end=True,
     )
-    restore = (
-        run.Config(nl.RestoreConfig, path=str(start.checkpoint), load_artifacts=False) if start.checkpoint else None
-    )
-    recipe = run.Partial(
+    restore = source_checkpoint and run.Config(nl.RestoreConfig, path=str(source_checkpoint), load_artifacts=False)
+    return run.Partial(
         llm.pretrain,
-        model=start.model,
-        data=data,
-        trainer=trainer,
+        model=model,
+        data=_data(config, recipe, tokenizer),
+        trainer=_trainer(config, callbacks),
         optim=_optimizer(config),
         log=run.Config(RunFolder, explicit_log_dir=config.out_dir, ckpt=checkpoint),
         resume=run.Config(Resume, restore_config=restore, resume_if_exists=True, resume_ignore_no_checkpoint=True),
     )
-    return recipe

@@ -18,7 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
 from nemo_distloss.data.text import blocks, existing_file
-from nemo_distloss.runs.schema import RECIPES, Config
+from nemo_distloss.runs.recipe import recipes
+from nemo_distloss.runs.schema import Config
 from nemo_distloss.runs.validate import validate
 
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
@@ -59,7 +60,7 @@ def _flattened(key: str, value: Any, origin: str) -> Iterator[Setting]:
         yield Setting(key.strip().lower(), value, origin)
 
 
-def _from_node(node: Any, key: str, path: Path) -> Iterator[Setting]:
+def _from_node(node: yaml.Node, key: str, path: Path) -> Iterator[Setting]:
     origin = f"{path}, line {node.start_mark.line + 1}"
     if isinstance(node, yaml.MappingNode):
         for name, child in node.value:
@@ -95,6 +96,14 @@ def _from_file(file: str | Path) -> list[Setting]:
     return settings
 
 
+def _choices(group: str) -> list[str]:
+    if group == "recipe":
+        return sorted(recipes())
+    if group == "loss":
+        return sorted({name for recipe in recipes().values() for name in recipe.losses})
+    return sorted(file.stem for file in (_FOLDER / group).glob("*.yaml"))
+
+
 def _compose(settings: list[Setting]) -> DictConfig:
     choices = {}
     if any(setting.key == "model.source" and setting.value for setting in settings):
@@ -102,16 +111,24 @@ def _compose(settings: list[Setting]) -> DictConfig:
     for setting in settings:
         group = setting.key.removesuffix(".name")
         if group in _GROUPS and setting.value is not None:
-            known = sorted(file.stem for file in (_FOLDER / group).glob("*.yaml"))
+            known = _choices(group)
             if (choice := str(setting.value).strip().lower()) not in known:
                 raise setting.error(f"there is no {group}={setting.value}; the choices are {', '.join(known)}")
             choices[group] = choice
-    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None  # the caller may be a Hydra program
+    presets = [
+        f"{group}={choice}" for group, choice in choices.items() if (_FOLDER / group / f"{choice}.yaml").exists()
+    ]
+    outer = GlobalHydra.instance().hydra  # the caller may be a Hydra program
+    GlobalHydra.instance().hydra = None
     try:
         with hydra.initialize_config_dir(str(_FOLDER), version_base=None):
-            return hydra.compose("config", [f"{group}={choice}" for group, choice in choices.items()])
+            config = hydra.compose("config", presets)
     finally:
         GlobalHydra.instance().hydra = outer
+    config.recipe = choices.get("recipe", config.recipe)  # a recipe or a loss needs no preset
+    losses = list(recipes()[config.recipe].losses)
+    config.loss.name = choices.get("loss", config.loss.name if config.loss.name in losses else losses[0])
+    return config
 
 
 def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
@@ -122,11 +139,11 @@ def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
 
 
 def schema_of(recipe: str, loss: str) -> type:
-    parts = RECIPES[recipe]
-    if loss not in parts.losses:
-        raise ValueError(f"recipe={recipe} takes loss={' or loss='.join(parts.losses)}, got loss={loss}")
+    record = recipes()[recipe]
+    if loss not in record.losses:
+        raise ValueError(f"recipe={recipe} takes loss={' or loss='.join(record.losses)}, got loss={loss}")
     fields = {field.name: field.type for field in dataclasses.fields(Config)}
-    fields |= {"loss": parts.losses[loss], "data": parts.data}
+    fields |= {"loss": record.losses[loss].key_schema(), "data": record.data_keys}
     return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,))
 
 
@@ -135,7 +152,8 @@ def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Confi
     settings = [*(_from_file(file) if file else []), *_from_overrides(overrides)]
     composed = _compose(settings)
     schema = schema_of(composed.recipe, composed.loss.name)
-    keys, setting = list(keys_of(schema)), Setting("the chosen groups", composed.recipe)
+    keys = list(keys_of(schema))
+    setting = Setting("the chosen groups", composed.recipe)
     try:
         config = OmegaConf.merge(OmegaConf.structured(schema), composed)
         for setting in settings:
@@ -149,12 +167,8 @@ def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Confi
         result = typing.cast(Config, OmegaConf.to_object(config))
     except OmegaConfBaseException as error:
         raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
-    for owner, key in (
-        (result, "out_dir"),
-        (result.data, "path"),
-        (result.data, "cache_dir"),
-        (result.model, "source"),
-    ):
+    paths = (result, "out_dir"), (result.data, "path"), (result.data, "cache_dir"), (result.model, "source")
+    for owner, key in paths:
         if path := getattr(owner, key):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
     validate(result)

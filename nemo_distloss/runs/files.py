@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-RECORD, METRICS, VALIDATION = "run.json", "metrics.jsonl", "validation.jsonl"
+RECORD = "run.json"
+METRICS = "metrics.jsonl"
+VALIDATION = "validation.jsonl"
 FORMAT = 1
 
 
@@ -42,13 +44,13 @@ def write_whole(path: Path, content: str | bytes) -> None:
     partial.replace(path)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[dict[str, float]]:
     """The objects of a JSONL file of ours, without a last line that was cut off."""
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
 
 
-def append_line(path: Path, row: dict[str, Any]) -> None:
+def append_line(path: Path, row: dict[str, float]) -> None:
     with path.open("a") as file:
         file.write(json.dumps(row) + "\n")
 

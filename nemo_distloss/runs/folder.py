@@ -15,7 +15,7 @@ from nemo.lightning import io
 from nemo.utils import AppState
 
 from nemo_distloss import _console
-from nemo_distloss.models.families import FAMILIES, ROPE_SCALING
+from nemo_distloss.models.family import ROPE_SCALING, loadable_families
 from nemo_distloss.models.specs import balances_over_dp
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.runs import files
@@ -24,7 +24,7 @@ from nemo_distloss.runs.validate import check_layout
 from nemo_distloss.stored import storable
 
 _MODEL_SETTINGS = sorted(
-    {name for family in FAMILIES.values() for name in (*family.fixed, *family.settings)}
+    {name for family in loadable_families().values() for name in (*family.fixed, *family.settings)}
     | {*ROPE_SCALING, "pooled", "bert_binary_head", "hidden_dropout", "attention_dropout", "init_method_std"}
     | {"window_size", "rotary_interleaved", "seq_len_interpolation_factor", "num_moe_experts"}
 )
@@ -40,7 +40,7 @@ def out_dir() -> Path:
 class RunFolder(nl.NeMoLogger):
     """From here on, what NeMo and Megatron print goes to ``logs/``."""
 
-    def setup(self, trainer: nl.Trainer, *args: Any, **kwargs: Any) -> Any:
+    def setup(self, trainer: nl.Trainer, *args: Any, **kwargs: Any) -> AppState:
         _console.divert(Path(self.explicit_log_dir) / "logs" / f"rank-{trainer.global_rank}.log")
         atexit.register(_console.restore)
         return super().setup(trainer, *args, **kwargs)
@@ -48,8 +48,9 @@ class RunFolder(nl.NeMoLogger):
     def _setup_file_logging(self, log_dir: Path) -> None:
         """NeMo's own log files would only repeat ours."""
 
-    def _setup_files_to_move(self, log_dir: Path, app_state: Any) -> None:
-        app_state.files_to_move, app_state.files_to_copy = [], self.files_to_copy  # NeMo would move the metrics aside
+    def _setup_files_to_move(self, log_dir: Path, app_state: AppState) -> None:
+        app_state.files_to_move = []
+        app_state.files_to_copy = self.files_to_copy  # NeMo would move the metrics aside
 
 
 @storable
@@ -65,13 +66,11 @@ class Resume(nl.AutoResume):
         return files.last_checkpoint(out_dir())
 
 
-def _check_built_layout(strategy: Any, ranks: int, config: TransformerConfig) -> None:
+def _check_built_layout(strategy: nl.MegatronStrategy, ranks: int, config: TransformerConfig) -> None:
     """Again, because a source or NeMo-Run's own overrides may have changed the sizes. NeMo checks the batch."""
-    tp, pp, cp = (
-        strategy.tensor_model_parallel_size,
-        strategy.pipeline_model_parallel_size,
-        strategy.context_parallel_size,
-    )
+    tp = strategy.tensor_model_parallel_size
+    pp = strategy.pipeline_model_parallel_size
+    cp = strategy.context_parallel_size
     parallel = Parallel(ranks // (tp * pp * cp), tp, pp, cp, strategy.expert_model_parallel_size)
     parallel.vp = strategy.virtual_pipeline_model_parallel_size or 1
     parallel.expert_tp = strategy.expert_tensor_parallel_size or tp
@@ -112,10 +111,12 @@ class RunRecord(pl.Callback, io.IOMixin):
     """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that."""
 
     def __init__(self, recipe: str, source: str | None) -> None:
-        self.recipe, self.source = recipe, source
+        self.recipe = recipe
+        self.source = source
 
     def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
-        loss, optim = loss_callback(trainer).formula, pl_module.optim
+        loss = loss_callback(trainer).formula
+        optim = pl_module.optim
         settings: dict[str, Any] = dataclasses.asdict(loss) if dataclasses.is_dataclass(loss) else {}
         identity = {
             "model": _model_identity(pl_module) | {"source": self.source},

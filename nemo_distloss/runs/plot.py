@@ -1,16 +1,16 @@
 """Draws a finished run."""
 
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 
-def plot_run(steps: list[dict[str, Any]], validations: list[dict[str, Any]], path: Path) -> None:
+def plot_run(steps: list[dict[str, float]], validations: list[dict[str, float]], path: Path) -> None:
     """The loss curve and, for a model with experts, their load."""
     experts = [name for name in steps[0] if name.startswith("moe/load_")]
     figure = Figure(figsize=(10 if experts else 6, 3.6), layout="constrained")
-    panels, x = figure.subplots(1, 1 + bool(experts), squeeze=False)[0], [row["step"] for row in steps]
+    panels = figure.subplots(1, 1 + bool(experts), squeeze=False)[0]
+    x = [row["step"] for row in steps]
     panels[0].plot(x, [row["loss"] for row in steps], linewidth=1.2, label="training")
     if validations:
         panels[0].plot(

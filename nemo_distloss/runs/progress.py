@@ -55,10 +55,12 @@ class Progress(pl.Callback, io.IOMixin):
                 files.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def on_train_batch_start(self, trainer: nl.Trainer, *_: object) -> None:
-        self._started, self._lr = time.monotonic(), trainer.optimizers[0].param_groups[0]["lr"]
+        self._started = time.monotonic()
+        self._lr = trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(self, trainer: nl.Trainer, *_: object) -> None:
-        step, now = trainer.global_step - 1, time.monotonic()
+        step = trainer.global_step - 1
+        now = time.monotonic()
         metrics = dict(loss_callback(trainer).metrics)
         row = {"step": step, "loss": metrics.pop("loss"), "grad_norm": float(trainer.callback_metrics["grad_norm"])}
         row |= metrics | {"lr": self._lr, "seconds": now - self._started}

@@ -1,7 +1,6 @@
 """Recall of an embedding model on the held-out queries, before and after training."""
 
 import json
-from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -41,12 +40,12 @@ class Recall(pl.Callback, io.IOMixin):
     """Says it, and keeps it in ``recall.json``."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Any] = {}
+        self._found: dict[str, dict[str, float]] = {}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, dict[str, float]]:
         return self._found
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, dict[str, float]]) -> None:
         self._found = dict(state_dict)
 
     def _measure(self, trainer: nl.Trainer, when: str) -> None:

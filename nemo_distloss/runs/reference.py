@@ -1,7 +1,6 @@
 """DPO's reference log-probs: computed once, by the policy itself before its first update."""
 
 import hashlib
-from typing import Any
 
 import lightning.pytorch as pl
 import safetensors
@@ -38,14 +37,15 @@ class Reference(pl.Callback, io.IOMixin):
     def __init__(self) -> None:
         self._weights: str | None = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, str | None]:
         return {"weights": self._weights}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, str | None]) -> None:
         self._weights = state_dict["weights"]
 
     def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
-        data, path = trainer.datamodule, out_dir() / "reference.safetensors"
+        data = trainer.datamodule
+        path = out_dir() / "reference.safetensors"
         if not getattr(loss_callback(trainer).formula, "needs_reference", False):
             return
         if (own := data.own_reference()) is not None:

@@ -17,5 +17,6 @@ class Stretch(pl.Callback, io.IOMixin):
             schedule = config.scheduler
             if trainer.global_step and schedule.max_steps != trainer.max_steps:
                 schedule.decay_steps += trainer.max_steps - schedule.max_steps
-                schedule.max_steps, schedule.last_epoch = trainer.max_steps, trainer.global_step - 1
+                schedule.max_steps = trainer.max_steps
+                schedule.last_epoch = trainer.global_step - 1
                 schedule.step()

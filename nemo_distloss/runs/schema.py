@@ -1,9 +1,6 @@
 """Every config key, with its type and default. docs/recipes.md says what they mean."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from nemo_distloss.stored import storable
 
 
 @dataclass
@@ -43,56 +40,9 @@ class Model:
 
 @dataclass
 class Loss:
+    """Its other keys are the options of the loss that it names: see ``recipe.LossChoice``."""
+
     name: str = ""
-
-
-@dataclass
-class HeadLoss(Loss):
-    fused_head: bool | str = "auto"
-    schedule: str = "auto"
-    chunk_size: int | None = None
-    skip_ignored: bool = True
-
-
-HEAD_KEYS = ("fused_head", "schedule", "chunk_size", "skip_ignored")  # they change the cost, and not the loss
-
-
-@storable
-@dataclass
-class MaskedTokenLoss(HeadLoss):
-    label_smoothing: float = 0.0
-    z_loss: float = 0.0
-    average: str = "token"
-
-
-@storable
-@dataclass
-class BertLoss(HeadLoss):
-    add_sop_loss: bool = True
-
-
-@dataclass
-class DpoLoss(HeadLoss):
-    kind: str = "sigmoid"
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    gamma: float = 0.0
-    nll_weight: float | None = None
-
-
-@dataclass
-class HardNegativeLoss(Loss):
-    num_hard_negatives: int = 1
-    scale: float = 50.0
-    label_smoothing: float = 0.0
-    matryoshka_dims: list[int] | None = None
-
-
-@dataclass
-class InBatchLoss(HardNegativeLoss):
-    scale: float = 20.0
-    global_in_batch_negatives: bool = True
-    clamp_scores: bool = False
 
 
 @dataclass
@@ -154,21 +104,3 @@ class Config:
     data: Data
     parallel: Parallel
     trainer: Trainer
-
-
-class Parts(NamedTuple):
-    """What a recipe can be put together from."""
-
-    families: tuple[str, ...]
-    losses: dict[str, type[Loss]]
-    data: type[Data]
-
-
-_DECODERS = ("llama", "gpt2")
-RECIPES = {
-    "gpt": Parts(_DECODERS, {"masked_token": MaskedTokenLoss}, Data),
-    "moe": Parts(("llama",), {"masked_token": MaskedTokenLoss}, Data),
-    "bert": Parts(("bert",), {"bert": BertLoss}, SentenceData),
-    "embedding": Parts(("bert",), {"in_batch": InBatchLoss, "hard_negative": HardNegativeLoss}, Data),
-    "dpo": Parts(_DECODERS, {"dpo": DpoLoss}, PairData),
-}

@@ -21,7 +21,8 @@ class Seeding(pl.Callback, io.IOMixin):
     """Draws the first weights alike at every layout, or takes them from the Hugging Face model ``source``."""
 
     def __init__(self, seed: int, source: str | None = None) -> None:
-        self.seed, self.source = seed, source
+        self.seed = seed
+        self.source = source
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if trainer.ckpt_path or trainer.strategy.restore_config:

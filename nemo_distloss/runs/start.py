@@ -2,14 +2,14 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fiddle as fdl
 import nemo_run as run
 import torch
 from megatron.core import ModelParallelConfig
 from nemo.collections import llm
-from nemo.collections.llm.fn.activation import openai_gelu
+from nemo.collections.llm.fn import activation
 from nemo.collections.llm.gpt.model.llama import Llama31Config
 from nemo.lightning import io
 
@@ -17,14 +17,14 @@ from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
-from nemo_distloss.models.families import FAMILIES, Family
+from nemo_distloss.models.family import Family, loadable_families
 from nemo_distloss.models.load import read_settings
 from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.files import nemo_checkpoint
-from nemo_distloss.runs.schema import RECIPES, Config, Moe
+from nemo_distloss.runs.recipe import Recipe
+from nemo_distloss.runs.schema import Config, Moe
 
-_ACTIVATIONS = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu, "openai_gelu": openai_gelu}
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
 _RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
     "cp_comm_type",
@@ -42,22 +42,24 @@ _RUN_PREFIXES = ("account_for_", "cuda_graph_", "fp4", "fp8", "num_layers_in_", 
 class Start(NamedTuple):
     """The model, and where its first weights come from if they are not drawn."""
 
-    model: run.Config[Any]
-    tokenizer: run.Config[Any]
+    model: run.Config
+    tokenizer: run.Config
     hub_source: str | None = None
     checkpoint: Path | None = None
 
 
-def _model(family: Family, settings: dict[str, Any]) -> run.Config[Any]:
-    settings = {**family.fixed, **settings, "activation_func": _ACTIVATIONS[family.fixed["activation_func"]]}
-    if family.model_type == "bert":
+def _model(family: Family, settings: dict[str, object]) -> run.Config:
+    name = family.fixed["activation_func"]
+    function = getattr(torch.nn.functional, name, None) or getattr(activation, name)
+    settings = {**family.fixed, **settings, "activation_func": function}
+    if family.encoder:
         return run.Config(EncoderModel, run.Config(EncoderConfig, transformer_layer_spec=encoder_block, **settings))
     kind = Llama31Config if "scale_factor" in settings else llm.GPTConfig
     config = run.Config(kind, transformer_layer_spec=gpt_layers, apply_rope_fusion=False, **settings)
     return run.Config(llm.GPTModel, config)
 
 
-def _moe_settings(moe: Moe) -> dict[str, Any]:
+def _moe_settings(moe: Moe) -> dict[str, object]:
     return {
         "num_moe_experts": moe.num_experts,
         "moe_router_topk": moe.top_k,
@@ -73,30 +75,30 @@ def _moe_settings(moe: Moe) -> dict[str, Any]:
     }
 
 
-def _from_scratch(config: Config) -> Start:
-    shape, encoder = config.model, config.model.family == "bert"
+def _from_scratch(config: Config, recipe: Recipe) -> Start:
+    shape = config.model
+    family = loadable_families()[str(shape.family)]
     names = "num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "rotary_base"
     settings = {name: value for name in names if (value := getattr(shape, name)) is not None}
     settings |= {"seq_length": config.data.seq_length, "init_method_std": shape.init_std or 0.02}
-    tied = shape.family != "llama" if shape.tie_embeddings is None else shape.tie_embeddings
+    tied = family.tied if shape.tie_embeddings is None else shape.tie_embeddings
     settings |= {"share_embeddings_and_output_weights": tied} | (_moe_settings(shape.moe) if shape.moe else {})
-    model = _model(FAMILIES[str(shape.family)], settings)
+    model = _model(family, settings)
     if shape.moe:
         model.config.transformer_layer_spec = run.Partial(moe_layers, balance_over_dp=shape.moe.balance_over_dp)
-    default = "words" if config.recipe == "embedding" else "bytes"  # a tiny model learns no retrieval from bytes
-    return Start(model, run.Config(Tokenizer, config.data.tokenizer or default, encoder=encoder))
+    return Start(model, run.Config(Tokenizer, config.data.tokenizer or recipe.tokenizer, encoder=recipe.encoder))
 
 
-def _from_hub(config: Config, source: str) -> Start:
+def _from_hub(config: Config, recipe: Recipe, source: str) -> Start:
     family, settings, vocabulary = read_settings(source)
-    if family.model_type not in RECIPES[config.recipe].families:
+    if family.encoder != recipe.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {source}, which is a {family.model_type} model")
     return Start(_model(family, settings), run.Config(Tokenizer, config.data.tokenizer or source, vocabulary), source)
 
 
-def _from_checkpoint(config: Config, checkpoint: Path) -> Start:
+def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     stored = io.load_context(checkpoint, subpath="model", build=False)
-    if issubclass(fdl.get_callable(stored), EncoderModel) != (config.recipe == "embedding"):
+    if issubclass(fdl.get_callable(stored), EncoderModel) != recipe.encoder:
         raise ValueError(
             f"recipe={config.recipe} cannot start from {checkpoint}, a {fdl.get_callable(stored).__name__}"
         )
@@ -112,31 +114,31 @@ def _from_checkpoint(config: Config, checkpoint: Path) -> Start:
     source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
     if source is None:
         raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
-    ours = run.Config(Tokenizer, str(source), model.config.vocab_size, encoder=config.recipe == "embedding")
+    ours = run.Config(Tokenizer, str(source), model.config.vocab_size, encoder=recipe.encoder)
     if (size := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
         raise ValueError(f"the tokenizer {source} has {size} tokens, and {checkpoint} has embeddings for {rows}")
     return Start(model, ours, checkpoint=checkpoint)
 
 
-def start(config: Config, varying_lengths: bool = False) -> Start:
-    """With ``varying_lengths``, each micro-batch may be as long as its samples need."""
+def start(config: Config, recipe: Recipe) -> Start:
     source = config.model.source
     if source is None:
-        result = _from_scratch(config)
+        result = _from_scratch(config, recipe)
+    elif checkpoint := nemo_checkpoint(Path(source)):
+        result = _from_checkpoint(config, recipe, checkpoint)
     else:
-        checkpoint = nemo_checkpoint(Path(source))
-        result = _from_hub(config, source) if checkpoint is None else _from_checkpoint(config, checkpoint)
+        result = _from_hub(config, recipe, source)
     settings = result.model.config
     if settings.position_embedding_type == "learned_absolute" and config.data.seq_length > settings.seq_length:
         raise ValueError(
             f"data.seq_length = {config.data.seq_length}, but {source} has {settings.seq_length} positions"
         )
-    if varying_lengths:  # Megatron refuses them with its default dispatcher, experts or not
-        settings.variable_seq_lengths, settings.moe_token_dispatcher_type = True, "alltoall"
-    settings.hidden_dropout = settings.attention_dropout = config.model.dropout
+    fdl.assign(settings, hidden_dropout=config.model.dropout, attention_dropout=config.model.dropout)
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    for name, value in recompute.items():
-        setattr(settings, name, value if config.model.recompute else None)
-    if fdl.get_callable(result.model) is not EncoderModel:
-        settings.data_step_fn, settings.forward_step_fn = data_step, gpt_forward
+    fdl.assign(settings, **(recompute if config.model.recompute else dict.fromkeys(recompute)))
+    if recipe.varying_lengths:  # Megatron refuses them with its default dispatcher, experts or not
+        fdl.assign(settings, variable_seq_lengths=True, moe_token_dispatcher_type="alltoall")
+    if not recipe.encoder:
+        fdl.assign(settings, data_step_fn=data_step, forward_step_fn=gpt_forward)
+    fdl.assign(settings, **recipe.model_settings(config))
     return result

@@ -1,18 +1,17 @@
 """Refuses a config that cannot run, in the words of its keys, before any rank starts."""
 
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.text import existing_file
-from nemo_distloss.losses import MaskedTokenLoss, PreferenceLoss, RankingLoss
-from nemo_distloss.runs.schema import RECIPES, Config, Data, Model, Moe, Parallel
+from nemo_distloss.models.family import loadable_families
+from nemo_distloss.runs.recipe import Recipe, recipes
+from nemo_distloss.runs.schema import Config, Data, Model, Moe, Parallel
 from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
-_SHAPE = ("family", *_SIZES, "num_query_groups", "rotary_base", "tie_embeddings", "init_std", "moe")
+_OF_SOME_FAMILIES = ("rotary_base", "num_query_groups", "tie_embeddings", "moe")
 
 
 def indexed_prefix(path: str | None) -> str | None:
@@ -25,10 +24,13 @@ Rule = tuple[str, int | None, str, int]  # a key and its value; the keys that mu
 
 
 def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
-    keys, samples = "data.micro_batch_size * parallel.dp", data.micro_batch_size * p.dp
-    if p.vp > 1:  # interleaving takes the micro-batches in groups
-        keys, samples = f"{keys} * parallel.pp", samples * p.pp
-    yield "data.global_batch_size", data.global_batch_size, keys, samples
+    keys = "data.micro_batch_size * parallel.dp" + " * parallel.pp" * (p.vp > 1)  # interleaving takes them in groups
+    yield (
+        "data.global_batch_size",
+        data.global_batch_size,
+        keys,
+        data.micro_batch_size * p.dp * (p.pp if p.vp > 1 else 1),
+    )
     if p.cp > 1:
         yield "data.seq_length", data.seq_length, "2 * parallel.cp", 2 * p.cp
     if p.sequence_parallel:
@@ -37,7 +39,9 @@ def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
 
 def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
     heads = model.num_attention_heads or 1
-    if model.family == "llama":  # rotary embeddings turn pairs of a head's columns
+    if (
+        model.family and "rotary_base" in loadable_families()[model.family].keys
+    ):  # rotary embeddings turn pairs of a head's columns
         yield "model.hidden_size", model.hidden_size, "2 * model.num_attention_heads", 2 * heads
     else:
         yield "model.hidden_size", model.hidden_size, "model.num_attention_heads", heads
@@ -47,19 +51,17 @@ def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
     yield "model.num_layers", model.num_layers, "parallel.pp" + " * parallel.vp" * (p.vp > 1), p.pp * p.vp
     if model.moe is not None:
         yield "model.moe.num_experts", model.moe.num_experts, "parallel.ep", p.ep
-        ranks, keys = p.dp * p.tp * p.cp, "parallel.ep" + " * parallel.expert_tp" * (p.expert_tp != 1)
-        yield "parallel.dp * parallel.tp * parallel.cp", ranks, keys, p.ep * (p.expert_tp or 1)
+        keys = "parallel.ep" + " * parallel.expert_tp" * (p.expert_tp != 1)
+        yield "parallel.dp * parallel.tp * parallel.cp", p.dp * p.tp * p.cp, keys, p.ep * (p.expert_tp or 1)
         yield "model.ffn_hidden_size", model.ffn_hidden_size, "parallel.expert_tp", p.expert_tp or 1
 
 
 def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> None:
     """Sizes that are ``None``, because a source has yet to be read, pass."""
+    rules = [*_model_rules(parallel, model), *(_data_rules(parallel, data) if data else ())]
     problems = [
         f"{key} = {value} must be a multiple of {keys} = {product}"
-        for key, value, keys, product in (
-            *_model_rules(parallel, model),
-            *(_data_rules(parallel, data) if data else ()),
-        )
+        for key, value, keys, product in rules
         if value is not None and value % product
     ]
     if parallel.vp > 1 and parallel.pp == 1:
@@ -85,57 +87,53 @@ def _check_experts(moe: Moe) -> None:
         raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid and model.moe.aux_loss=0")
 
 
-def _check_model(config: Config) -> None:
-    model, parallel = config.model, config.parallel
+def _check_model(config: Config, recipe: Recipe) -> None:
+    model = config.model
+    parallel = config.parallel
     check_range("model.dropout", model.dropout, 0, 1)
     if model.source is not None:
-        if given := [name for name in _SHAPE if getattr(model, name) is not None]:
+        if given := [
+            name for name in ("family", *_SIZES, "init_std", *_OF_SOME_FAMILIES) if getattr(model, name) is not None
+        ]:
             raise ValueError(f"model.source decides the model's shape, so model.{given[0]} cannot be set with it")
-        if config.recipe in ("bert", "moe"):
+        if not recipe.takes_source:
             raise ValueError(f"recipe={config.recipe} trains from scratch, and takes no model.source")
     elif model.family is None:
         raise ValueError(
             "model=pretrained needs model.source: a Hugging Face model, a NeMo checkpoint or a run's out_dir"
         )
     else:
-        check_choice(f"model.family, for recipe={config.recipe},", model.family, RECIPES[config.recipe].families)
+        families = {name: family for name, family in loadable_families().items() if family.encoder == recipe.encoder}
+        check_choice(f"model.family, for recipe={config.recipe},", model.family, families)
         for name in _SIZES:
             check_count(f"model.{name}", getattr(model, name))
-        unused = {"llama": (), "gpt2": ("rotary_base", "num_query_groups")}.get(
-            str(model.family), ("rotary_base", "num_query_groups", "tie_embeddings")
-        )
-        for name in (*unused, *(("moe",) if model.family != "llama" else ())):
-            if getattr(model, name) is not None:
+        for name in _OF_SOME_FAMILIES:
+            if getattr(model, name) is not None and name not in families[model.family].keys:
                 raise ValueError(f"model.family={model.family} has no model.{name}")
     if model.moe is not None:
         _check_experts(model.moe)
-    elif config.recipe == "moe" or (model.source is None and (parallel.ep > 1 or parallel.expert_tp is not None)):
+    elif recipe.needs_experts or (model.source is None and (parallel.ep > 1 or parallel.expert_tp is not None)):
         raise ValueError(
             "recipe=moe, parallel.ep and parallel.expert_tp need a model with experts, such as model=moe_top2"
         )
 
 
-def _check_loss(config: Config) -> None:
-    options = dataclasses.asdict(config.loss)
-    check_choice("loss.fused_head", options.get("fused_head", "auto"), ("auto", True, False))
-    formula = {"masked_token": MaskedTokenLoss, "dpo": PreferenceLoss, "bert": None}.get(config.loss.name, RankingLoss)
+def _check_loss(config: Config, recipe: Recipe) -> None:
+    choice = recipe.losses[config.loss.name]
+    head = choice.head_options(config.loss)
     try:
-        check_fused(options.get("fused_head", "auto"), _from_keys(HeadOptions, options))
-        if formula is not None:
-            _from_keys(formula, options)
+        check_fused(head.pop("fused_head", "auto"), HeadOptions(**head))
+        type(choice.default)(**choice.arguments(config.loss))
     except ValueError as error:
         raise ValueError(f"in the loss group, {error}") from None
-    if formula is PreferenceLoss and options["schedule"] == "chunk":
+    if choice.head == "per_token" and head["schedule"] == "chunk":
         raise ValueError(
-            "loss.schedule=chunk serves only a sum over tokens, which loss=dpo is not: use keep or recompute"
+            f"loss.schedule=chunk serves only a sum over tokens, which loss={config.loss.name} is not: "
+            "use keep or recompute"
         )
 
 
-def _from_keys(kind: Any, options: dict[str, Any]) -> Any:
-    return kind(**{field.name: options[field.name] for field in dataclasses.fields(kind) if field.name in options})
-
-
-def _check_data(config: Config) -> None:
+def _check_data(config: Config, recipe: Recipe) -> None:
     data = config.data
     check_count("data.seq_length", data.seq_length, 8)
     for name in ("micro_batch_size", "global_batch_size", "max_validation_samples"):
@@ -143,7 +141,7 @@ def _check_data(config: Config) -> None:
     for name in ("validation_fraction", "mask_probability"):
         check_range(f"data.{name}", getattr(data, name, 0), 0, 1)
     if prefix := indexed_prefix(data.path):
-        if config.recipe not in ("gpt", "moe"):
+        if not recipe.reads_indexed_files:
             raise ValueError(f"recipe={config.recipe} cannot read Megatron's .bin and .idx files")
         if data.tokenizer is None and config.model.source is None:
             raise ValueError(f"give data.tokenizer: the one that {prefix}.bin was made with")
@@ -176,11 +174,13 @@ def world_size(config: Config) -> int:
 def validate(config: Config) -> None:
     """Check ``config``, and fill in the parts of the layout that it leaves open."""
     parallel = config.parallel
+    recipe = recipes()[config.recipe]
     try:
         for name in ("dp", "tp", "pp", "cp", "ep", "vp"):
             check_count(f"parallel.{name}", getattr(parallel, name))
-        for check in (_check_model, _check_loss, _check_data, _check_trainer):
-            check(config)
+        for check in (_check_model, _check_loss, _check_data):
+            check(config, recipe)
+        _check_trainer(config)
     except TypeError as error:
         raise ValueError(str(error)) from None
     has_experts = config.model.moe is not None or parallel.ep > 1
@@ -189,7 +189,7 @@ def validate(config: Config) -> None:
     parallel.sequence_parallel &= parallel.tp > 1
     if has_experts and parallel.tp > 1 and not parallel.sequence_parallel:
         raise ValueError("experts under parallel.tp need parallel.sequence_parallel=true")
-    if parallel.sequence_parallel and config.recipe in ("bert", "embedding"):
+    if parallel.sequence_parallel and recipe.encoder:
         raise ValueError(f"recipe={config.recipe} does not support parallel.sequence_parallel")
     if has_experts and parallel.expert_tp is None:  # as wide as TP, unless the experts need those ranks
         parallel.expert_tp = 1 if parallel.dp * parallel.cp % parallel.ep else parallel.tp

@@ -4,7 +4,7 @@ import pytest
 
 from nemo_distloss import configs
 from nemo_distloss.runs.config import as_yaml, load
-from nemo_distloss.runs.schema import RECIPES
+from nemo_distloss.runs.recipe import recipes
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_what_cannot_run_is_refused_by_its_keys(overrides, message):
         load(overrides.split())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", recipes())
 def test_a_printed_config_loads_again(tmp_path, recipe):
     config = load([f"recipe={recipe}", "parallel.tp=2"])
     (tmp_path / "run.yaml").write_text(as_yaml(config))

@@ -1,41 +1,17 @@
 """Turns a preference record, in any of the usual shapes, into the text of a prompt and of two answers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
+from nemo_distloss.data.chat import Message, read_messages, render
 from nemo_distloss.data.records import Record
-
-Message = dict[str, str]
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-PLAIN_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
-    "{{ eos_token if loop.last and message.role == 'assistant' else '\n\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
 
 
 class Pair(NamedTuple):
     prompt: str
     answers: list[str]  # chosen, rejected
     templated: bool  # the text already has its special tokens
-
-
-def _messages(record: Record, value: Any, name: str, role: str) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": role, "content": record.text(value, name)}]
-    messages = []
-    for item in value if isinstance(value, list) else [value]:
-        if not isinstance(item, dict):
-            raise record.error(f"{name} must be a string, a message or a list of messages, got {str(value)[:60]}")
-        message = Record(item, record.source, record.line)
-        speaker = record.text(message.require("role", "from"), f"a role in {name}").strip().lower()
-        if speaker not in _ROLES:
-            raise record.error(f"{name} has the role {speaker!r}, which is none of {', '.join(_ROLES)}")
-        content = record.text(message.require("content", "value"), f"a message in {name}")
-        messages.append({"role": _ROLES[speaker], "content": content})
-    return messages
 
 
 def _same(first: list[Message], second: list[Message]) -> bool:
@@ -53,19 +29,21 @@ def _joined(record: Record, prompt: list[Message], shared: list[Message]) -> lis
     return prompt + rest
 
 
-def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
-    chosen, rejected = (_messages(record, value, repr(name), "assistant") for name, value in answers.items())
+def _conversation(
+    record: Record, prompt: object, answers: dict[str, object]
+) -> tuple[list[Message], list[list[Message]]]:
+    chosen, rejected = (read_messages(record, value, repr(name), "assistant") for name, value in answers.items())
     shared = 0  # many sets repeat the prompt at the start of both answers
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    given = [] if prompt is None else _messages(record, prompt, "the prompt", "user")
+    given = [] if prompt is None else read_messages(record, prompt, "the prompt", "user")
     context = _joined(record, given, chosen[:shared])
     if not context:
         raise record.error(
             "there is no 'prompt' or 'conversations', and the answers do not start with the same messages"
         )
     if system := record.get("system"):
-        first = _messages(record, system, "'system'", "system")
+        first = read_messages(record, system, "'system'", "system")
         if context[0]["role"] != "system":
             context = first + context
         elif not _same(context[:1], first):
@@ -76,7 +54,7 @@ def _conversation(record: Record, prompt: Any, answers: dict[str, Any]) -> tuple
     return context, [chosen[shared:], rejected[shared:]]
 
 
-def read_pair(record: Record, tokenizer: Any) -> Pair:
+def read_pair(record: Record, tokenizer: PreTrainedTokenizerBase) -> Pair:
     """Three strings are taken as they are. Messages, and strings with a ``system``, go through the chat template."""
     prompt = record.get("conversations") or record.get("prompt")
     answers = {name: record.require(name) for name in ("chosen", "rejected")}
@@ -89,14 +67,4 @@ def read_pair(record: Record, tokenizer: Any) -> Pair:
         return Pair(record.text(record.require("prompt"), "'prompt'"), texts, templated=False)
 
     context, replies = _conversation(record, prompt, answers)
-    options = {"tokenize": False, "chat_template": None if tokenizer.chat_template else PLAIN_TEMPLATE}
-    try:
-        start = tokenizer.apply_chat_template(context, add_generation_prompt=True, **options)
-        wholes = [tokenizer.apply_chat_template(context + reply, **options) for reply in replies]
-    except TemplateError as error:
-        raise record.error(f"the chat template refuses this conversation: {error}") from None
-    if not all(whole.startswith(start) for whole in wholes):
-        raise record.error(
-            "the chat template writes the prompt differently once it is answered, so it cannot be masked"
-        )
-    return Pair(start, [whole[len(start) :] for whole in wholes], templated=True)
+    return Pair(*render(record, tokenizer, context, replies), templated=True)

@@ -1,0 +1,1 @@
+"""One file for each family of models, which holds its record as ``FAMILY``."""
