@@ -46,8 +46,11 @@ def _attend(qkv, heads, groups, visible, rotary):
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible, -math.inf).softmax(-1), v).flatten(2)
 
 
-def llama(w, tokens, heads=4, groups=2, top_k=2, real=None):
-    """The logits over the padded vocabulary, and each MoE layer's two losses over the real ones of these tokens."""
+def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None):
+    """The logits over the padded vocabulary, and each MoE layer's two losses over the real ones of these tokens.
+
+    A list given as `choices` gets, for each MoE layer, how often each expert was chosen.
+    """
     x, extras = w["embedding.word_embeddings.weight"][tokens], []
     real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
     causal = torch.ones(tokens.shape[1], tokens.shape[1]).tril().bool()
@@ -76,6 +79,9 @@ def llama(w, tokens, heads=4, groups=2, top_k=2, real=None):
         routed, *losses = moe(h[real], p["mlp.router.weight"], *experts, top_k)
         x = x.index_put((real,), routed, accumulate=True)
         extras.append(torch.stack(losses))
+        if choices is not None:
+            scores = h[real] @ p["mlp.router.weight"].T
+            choices.append(scores.topk(top_k).indices.flatten().bincount(minlength=scores.shape[1]))
         if "mlp.shared_experts.linear_fc1.weight" in p:
             x = x + mlp(h, *(p[f"mlp.shared_experts.linear_fc{i}.weight"] for i in (1, 2)))
     head = w.get("output_layer.weight", w["embedding.word_embeddings.weight"])

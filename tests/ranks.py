@@ -58,11 +58,13 @@ def _serve(rank, pipe, environment):
 
 class Ranks:
     def __init__(self, **environment):
-        self.environment, self.workers = environment, []
+        self.environment = environment
+        self.workers = []
 
     def __call__(self, size, function, *args, **kwargs):
         """Run `function` on `size` ranks of a fresh world, and return what each returned."""
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "torch._dynamo"])  # imported once, for all ranks
         while len(self.workers) < size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self.workers), theirs, self.environment))

@@ -159,13 +159,15 @@ def test_the_fused_head_runs_between_products(schedule):
 
 
 def test_shards_are_finished_into_whole_rows():
-    logits, labels = torch.randn(150, 90) * 3, torch.randint(80, (150,))
+    logits, labels = torch.randn(15, 90) * 3, torch.randint(80, (15,))
     logits[0, :30], logits[1, [35, 70]], labels[0], labels[2] = -math.inf, 20, 40, -1
     specs = [
         RowSpec(start, valid, 0.5, 0.0, True, True, True) for start, valid in [(0, 30), (30, 30), (60, 20), (90, 0)]
     ]
     parts = [ops.row_stats(logits[:, spec.start : spec.start + 30], labels, *spec) for spec in specs]
-    padded = torch.nn.functional.pad(torch.stack(parts), (0, 0, 0, 3))  # as the all-gather leaves them
+    rows = torch.randperm(150) % 15  # more than one block, for the price of a few rows' statistics
+    logits, labels = logits[rows], labels[rows]
+    padded = torch.nn.functional.pad(torch.stack(parts)[:, rows], (0, 0, 0, 3))  # as the all-gather leaves them
     _, *fields, argmax = ops.finish_rows(padded[:, :150], labels, 0.5, 80)
     z, counts = logits[:, :80].double() / 2, labels >= 0
     log_prob, entropy = dense.log_probs_and_entropy(z, labels, ignore_index=-1)

@@ -1,15 +1,18 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 from torch.utils.data import default_collate
 
 from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.specs import moe_layers
 from tests import dense_models
+from tests.dense import assert_near
 from tests.nemo.harness import llama, one_step, run, text_samples
 from tests.nemo.test_gpt import PER_TOKEN, SHARDED, PerSequenceModel, distloss, token_mean
-from tests.parity import errors, layout_id, whole
+from tests.parity import copies, errors, layout_id, whole
 
 EXPERTS = {
     "num_layers": 2,
@@ -57,7 +60,10 @@ def test_the_objective_is_the_same_at_every_layout(megatron_ranks, layout):
     logged = results[0].logged
     expected = pooled_losses(whole(results, "weights")).mean((0, 1)).tolist()
     assert [logged["moe/aux_loss"], logged["moe/z_loss"]] == pytest.approx(expected, 1e-5)
-    assert sum(logged[f"moe/load_{expert}"] for expert in range(4)) == pytest.approx(1)
+    dense_models.llama(whole(results, "weights"), default_collate(text_samples())["tokens"], choices=(choices := []))
+    load = torch.stack([layer / layer.sum() for layer in choices])
+    assert [logged[f"moe/load_{expert}"] for expert in range(4)] == pytest.approx(load.mean(0).tolist(), abs=1e-6)
+    assert (logged["moe/min_load"], logged["moe/dropped"]) == pytest.approx((load.min().item(), 0), abs=1e-6)
 
 
 def counting_sequences():
@@ -69,17 +75,28 @@ def test_without_the_callback_a_count_that_is_not_of_tokens_warns(megatron_ranks
     megatron_ranks(1, counting_sequences)
 
 
-def optimizer_finds_its_state(model):
+def optimizer_state(model):
+    """What the optimizer would save, by the name of the state and the key of its weight."""
     optimizer = model.trainer.optimizers[0].mcore_optimizer
     metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
-    return bool(
-        optimizer.sharded_state_dict(model.trainer.strategy.megatron_parallel.sharded_state_dict(), metadata=metadata)
+    state = optimizer.sharded_state_dict(
+        model.trainer.strategy.megatron_parallel.sharded_state_dict(), metadata=metadata
     )
+    entries = SimpleNamespace(sharded_state_dict=lambda: dict(enumerate(nested_values(state))))
+    return copies([entries])
 
 
-def test_the_distributed_optimizer_can_gather_its_state_with_an_fp32_gate(megatron_ranks):
+def test_the_distributed_optimizer_saves_each_weights_own_state_beside_an_fp32_gate(megatron_ranks):
+    """The learning rate is 0, and Adam's first moment after one step is a fixed share of the gradient."""
     layout = EXPERTS | {"dp": 2, "bf16": True, "ddp": {"use_distributed_optimizer": True}}
-    assert run(megatron_ranks, layout, distloss, after=optimizer_finds_its_state)[0].extra
+    results = run(megatron_ranks, layout, distloss, after=optimizer_state)
+    state, weights, grads = (whole(results, field) for field in ("extra", "weights", "grads"))
+    saved = {key.partition("optimizer.state.")[2].replace("module.", ""): value for key, value in state.items()}
+    share = 0.1 / max(1, results[0].logged["grad_norm"])
+    assert "decoder.layers.mlp.router.weight" in weights
+    for key, weight in weights.items():
+        assert torch.equal(saved[f"param.{key}"], weight)
+        assert_near(saved[f"exp_avg.{key}"], share * grads[key])
 
 
 def gate_and_bias(model):

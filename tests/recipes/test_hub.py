@@ -2,9 +2,12 @@
 
 import json
 import math
+import random
 import shutil
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -13,9 +16,11 @@ from sentence_transformers import SentenceTransformer
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.models.checkpoint import read_checkpoint
 from nemo_distloss.models.load import Weights
 from nemo_distloss.recipes.factories import build
 from nemo_distloss.runs.config import load
+from tests import dense_models
 from tests.dense import assert_near
 from tests.recipes.harness import assert_same_run, train
 
@@ -36,6 +41,7 @@ SCALING = {
 FAMILIES = {
     "gpt2": {},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "rope_scaling": SCALING},
+    "qwen2": {"intermediate_size": 48, "num_key_value_heads": 2},
     "bert": {"intermediate_size": 48},
 }
 PAIRS = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no idea" + "!" * n} for n in range(12)]
@@ -138,11 +144,45 @@ def test_embeddings_are_those_of_sentence_transformers(megatron_ranks, tmp_path)
     assert_near(metrics[0]["loss"], torch.nn.functional.cross_entropy(scores, torch.arange(4)))
 
 
-def test_a_pretrained_bert_exports_with_its_heads(megatron_ranks, tmp_path):
-    train(megatron_ranks, tmp_path / "run", "recipe=bert")
+def test_recall_is_that_of_sentence_transformers(megatron_ranks, tmp_path):
+    tiny(tmp_path / "source", "bert")
+    draw = random.Random(0)
+    words = ["".join(draw.choices("abcdefghijkl", k=6)) for _ in range(120)]
+    rows = [
+        {"anchor": words[n], "positive": words[n][:4] + words[n + 40], "negative": words[80 + n % 9]} for n in range(40)
+    ]
+    (tmp_path / "data.json").write_text(json.dumps(rows))
+    data = f"data.path={tmp_path}/data.json data.validation_fraction=0.6 data.max_validation_samples=23"
+    train(
+        megatron_ranks,
+        tmp_path / "run",
+        f"recipe=embedding model.source={tmp_path}/source {data} parallel.dp=2 trainer.lr=0.02",
+    )
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
-    _, report = transformers.BertForPreTraining.from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert not any(report.values())
+    held_out = [rows[index] for index in np.random.default_rng(0).permutation(40)[-23:]]
+    documents = sorted({row[key] for row in held_out for key in ("positive", "negative")})
+    found = json.loads((tmp_path / "run/recall.json").read_text())
+    for when, folder in {"before": "source", "after": "out"}.items():
+        encode = partial(SentenceTransformer(str(tmp_path / folder), device="cpu").encode, normalize_embeddings=True)
+        best_first = np.argsort(-encode([row["anchor"] for row in held_out]) @ encode(documents).T)
+        hits = best_first == np.array([[documents.index(row["positive"])] for row in held_out])
+        expected = {f"recall@{k}": hits[:, :k].any(1).mean() for k in (1, 10)}
+        assert found[when] == pytest.approx(expected | {"queries": 23, "documents": len(documents)})
+    assert 0 < found["before"]["recall@1"] < found["before"]["recall@10"] < 1
+    assert found["after"] != found["before"]
+
+
+def test_a_pretrained_bert_exports_with_its_heads(megatron_ranks, tmp_path):
+    """The dense BERT is the one that ours is shown to equal."""
+    train(megatron_ranks, tmp_path / "run", "recipe=bert model.init_std=0.2 trainer.lr=0.05 parallel.tp=2")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    ids, types = torch.randint(261, (2, 20)), torch.randint(2, (2, 20))
+    real = torch.arange(20) < torch.tensor([[20], [13]])
+    exported = transformers.BertForPreTraining.from_pretrained(tmp_path / "out")(ids, real, types)
+    weights = read_checkpoint(tmp_path / "run/checkpoints/step=2-last/weights")
+    _, logits, orders = dense_models.bert({key: value.double() for key, value in weights.items()}, ids, real, types)
+    assert_near(exported.prediction_logits, logits[..., :261])
+    assert_near(exported.seq_relationship_logits, orders)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 1  # the folder is no longer empty
 
 
