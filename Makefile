@@ -24,8 +24,9 @@ train: setup
 test: setup
 	$(BIN)/pytest -q
 
+# Half of their time is Triton's interpreter and the compilers, which use one core.
 test-core: setup
-	$(BIN)/pytest -q $(CORE_TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(CORE_TESTS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -63,8 +63,7 @@ class Ranks:
 
     def __call__(self, size, function, *args, **kwargs):
         """Run `function` on `size` ranks of a fresh world, and return what each returned."""
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "torch._dynamo"])  # imported once, for all ranks
+        context = multiprocessing.get_context("spawn")
         while len(self.workers) < size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self.workers), theirs, self.environment))
