@@ -9,19 +9,30 @@ from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
-from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch
+from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries
 from nemo_distloss.megatron.instances import routing_without
 from nemo_distloss.stored import storable
 
 
-def _is_per_token(batch: MicroBatch, key: str, tokens_shape: torch.Size) -> bool:
-    shape = batch[key].shape
-    fits = shape[:2] == tokens_shape
-    if key in batch.fields and batch.fields[key].per == "token" and not fits:
-        raise ValueError(
-            f"{key!r} is per token, so its shape must begin with {tuple(tokens_shape)}, got {tuple(shape)}"
-        )
+def _tokens(batch: Batch) -> Tensor:
+    key = next((key for key in ("tokens", "labels", "input_ids") if batch.get(key) is not None), "tokens")
+    return required(batch, key)
+
+
+def _check_fields(batch: MicroBatch) -> None:
+    """At every layout, so that a shape which merely broadcasts is not first noticed under CP."""
+    for key, field in batch.fields.items():
+        if field.per != "token" or not isinstance(batch.get(key), Tensor):
+            continue
+        expected = tuple(_tokens(batch).shape[:2])
+        shape = tuple(batch[key].shape)
+        if shape[:2] != expected:
+            raise ValueError(f"{key!r} is per token, so its shape must begin with {expected}, got {shape}")
+
+
+def _is_per_token(batch: MicroBatch, key: str) -> bool:
+    fits = batch[key].shape[:2] == _tokens(batch).shape[:2]
     field = batch.fields.get(key) or COMMON_FIELDS.get(key)
     if field is None:  # nobody has declared it, so its shape must tell
         return fits and not key.startswith(("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask"))
@@ -33,11 +44,12 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
 
     Unlike Megatron's slicing, this leaves other tensors whole and gives each packed sequence its own zigzag.
     """
+    _check_fields(batch)
     part = {key: batch[key] for key in (batch if keys is None else keys)}
     tensors = [key for key, value in part.items() if isinstance(value, Tensor)]
     group = batch.groups.cp
     if group is not None and tensors:
-        tokens = next(batch[key] for key in ("tokens", "labels", "input_ids") if batch.get(key) is not None)
+        tokens = _tokens(batch)
         rows, length = tokens.shape[:2]
         boundaries = packed_boundaries(with_boundary_count(batch))
         if boundaries is not None:
@@ -46,7 +58,7 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
         for key in tensors:
             if key == "attention_mask" and part[key].dim() == 4:
                 part[key] = part[key][:, :, positions]
-            elif _is_per_token(batch, key, tokens.shape[:2]):
+            elif _is_per_token(batch, key):
                 part[key] = part[key][:, positions]
     for key in tensors:
         part[key] = part[key].to(torch.cuda.current_device(), non_blocking=True)

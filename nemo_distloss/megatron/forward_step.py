@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
@@ -28,6 +29,14 @@ def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
 def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
     mask = batch.get("loss_mask") if getattr(language_model(model), "mtp_process", False) else None
     return gpt_forward(model, batch) if mask is None else gpt_forward(model, batch, loss_mask=mask.float())
+
+
+def _copied(batch: MicroBatch) -> MicroBatch:
+    """An iterator may refill its host tensors with the next micro-batch, while this one still waits."""
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor) and value.is_cpu}
+    return batch.updated(
+        {key: torch.empty_like(tensor, pin_memory=tensor.is_pinned()).copy_(tensor) for key, tensor in tensors.items()}
+    )
 
 
 def _back_on_the_host(batch: MicroBatch) -> Held:
@@ -96,6 +105,8 @@ class ForwardStep:
     def _draw(self, driver: StepDriver, data_iterator: Iterator[Any] | None, waits: bool) -> Held:
         """The default ``get_batch`` leaves a micro-batch on the host. A user's own has already moved it."""
         batch = driver.micro_batch(self._get_batch(data_iterator))
+        if waits:
+            batch = _copied(batch)
         if self._get_batch is _next_batch:
             return lambda: with_boundary_count(this_ranks_part(batch), batch)
         return _back_on_the_host(with_boundary_count(batch)) if waits else lambda: batch
@@ -119,11 +130,16 @@ class ForwardStep:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
+        batch: Batch
         if core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead)):
             if self._driver is None or not self._driver.held:
                 self._driver = self._start_step(self._new_driver(core.config), data_iterator, model)
             batch = self._driver.next_batch()
             self._run += 1
         else:
-            batch = self._draw(self._new_driver(core.config), data_iterator, waits=False)()
+            driver = self._new_driver(core.config)
+            if core.post_process or self._get_batch is _next_batch:
+                batch = self._draw(driver, data_iterator, waits=False)()
+            else:  # no loss will read it, so it is whatever the user's two functions agree on
+                batch = self._get_batch(data_iterator)
         return self._run_model(model, batch), partial(self.objective.loss_func, batch, config=core.config)

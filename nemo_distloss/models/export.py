@@ -11,11 +11,13 @@ from nemo_distloss.models.family import ROPE_SCALING, Family, Settings, families
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
 _NO_COUNTERPART = ("window_size", "rotary_interleaved", "seq_len_interpolation_factor")
+_CONFIG_KEYS = {"bert_binary_head": "loss.add_sop_loss"}  # where Megatron's name would tell a user nothing
 
 
 def _differences(family: Family, settings: Settings) -> list[str]:
     needed = {**family.fixed, **family.exported_if}
-    return [f"{name}={settings.get(name)}" for name, value in needed.items() if settings.get(name) != value]
+    differing = [name for name, value in needed.items() if settings.get(name) != value]
+    return [f"{_CONFIG_KEYS.get(name, name)}={settings.get(name)}" for name in differing]
 
 
 def _family(settings: Settings) -> Family:

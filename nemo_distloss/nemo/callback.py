@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning import io
-from nemo.lightning.megatron_parallel import MegatronLossReduction, MegatronStep
+from nemo.lightning.megatron_parallel import MegatronStep
 
 from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
@@ -48,7 +48,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def __init__(
         self,
-        loss: Loss | MegatronLossReduction | None = None,
+        loss: Any = None,  # NeMo-Run parses an override by its annotation, and knows no union of classes
         fused_head: bool | Literal["auto"] = "auto",
         vocab_size: int | None = None,
         *,

@@ -103,7 +103,11 @@ def _check_model(config: Config, recipe: Recipe) -> None:
             "model=pretrained needs model.source: a Hugging Face model, a NeMo checkpoint or a run's out_dir"
         )
     else:
-        families = {name: family for name, family in loadable_families().items() if family.encoder == recipe.encoder}
+        families = {
+            name: family
+            for name, family in loadable_families().items()
+            if family.encoder == recipe.encoder and ("moe" in family.keys or not recipe.needs_experts)
+        }
         check_choice(f"model.family, for recipe={config.recipe},", model.family, families)
         for name in _SIZES:
             check_count(f"model.{name}", getattr(model, name))

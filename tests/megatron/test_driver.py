@@ -23,7 +23,7 @@ from tests.parity import assert_exact, copies, gradients, layout_id, whole
 BATCH = with_rewards(text(8))
 
 
-def one_step(loss, batch=BATCH, get_batch=None, **layout):
+def one_step(loss, batch=BATCH, get_batch=None, iterate=iter, **layout):
     core, model = gpt_in_ddp(**layout)
     ours = torch.arange(8).chunk(parallel_state.get_data_parallel_world_size())[parallel_state.get_data_parallel_rank()]
     batches = [{key: value[row, None] for key, value in batch.items()} for row in ours]
@@ -32,7 +32,7 @@ def one_step(loss, batch=BATCH, get_batch=None, **layout):
     found = []
     for trains in (False, True):
         model.train(trains)
-        reports = run_schedule(step, model, iter(batches), len(batches), 1, forward_only=not trains)
+        reports = run_schedule(step, model, iterate(batches), len(batches), 1, forward_only=not trains)
         found.append(step.objective.metrics(step.objective.reduce(reports)))
     assert found[0] == pytest.approx(found[1])
     return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=found[1]["loss"], metrics=found[1])
@@ -71,6 +71,40 @@ def slicing():
 
 def test_a_declaration_decides_and_otherwise_the_shape(megatron_ranks):
     megatron_ranks(2, slicing)
+
+
+def broadcasting():
+    with pytest.raises(ValueError, match=r"'bonus' is per token, so its shape must begin with \(2, 16\), got \(2, 1"):
+        this_ranks_part(MicroBatch(text(2) | {"bonus": torch.ones(2, 1)}, fields={"bonus": Field("token")}))
+    with pytest.raises(ValueError, match=r"needs 'tokens' in the batch, which has only \['bonus'\]"):
+        this_ranks_part(MicroBatch({"bonus": torch.ones(2, 1)}, fields={"bonus": Field("token")}))
+
+
+def test_a_per_token_field_is_checked_without_cp_too(megatron_ranks):
+    megatron_ranks(1, broadcasting)
+
+
+def refilling(batches):
+    buffers = {key: value.clone() for key, value in batches[0].items()}
+    for batch in batches:
+        yield {key: buffers[key].copy_(value) for key, value in batch.items()}
+
+
+@pytest.mark.parametrize("get_batch", [None, next])
+def test_an_iterator_may_refill_its_tensors(megatron_ranks, get_batch):
+    results = megatron_ranks(1, one_step, Rewarded(), get_batch=get_batch, iterate=refilling)
+    assert_exact(results, lambda weights: dense_rewarded(logits_of(weights), BATCH)[0])
+
+
+def passing_through():
+    core, model = gpt_in_ddp(pp=2)
+    own = SimpleNamespace()
+    step = ForwardStep(get_batch=lambda _: own, forward=lambda _, batch: batch)
+    assert core.post_process or step(None, model)[0] is own
+
+
+def test_an_earlier_stage_gets_what_get_batch_gave(megatron_ranks):
+    megatron_ranks(2, passing_through)
 
 
 def test_an_extreme_is_not_trained_on():

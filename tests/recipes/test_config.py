@@ -34,6 +34,7 @@ from nemo_distloss.runs.recipe import recipes
         ("model.source=gpt2 model.num_layers=2", "model.num_layers cannot be set"),
         ("recipe=moe model.moe.expert_bias=true", "needs model.moe.score_function=sigmoid and model.moe.aux_loss=0"),
         ("recipe=moe model.moe.layer_freq=0", "model.moe.layer_freq must be positive"),
+        ("recipe=moe model=tiny_bert", "model.family, for recipe=moe, must be one of 'llama', got"),
         ("model.hidden_size=36", r"model.hidden_size = 36 .* 2 \* model.num_attention_heads"),
         ("model=pretrained", "model.source"),
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),

@@ -124,6 +124,15 @@ def test_export_says_what_mixtral_lacks(tmp_path, capsys):
     assert "has no moe_router_score_function=sigmoid" in capsys.readouterr().err
 
 
+def test_export_names_the_key_that_took_a_berts_second_head(tmp_path, capsys):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures/bert", tmp_path / "run")
+    Tokenizer(encoder=True).tokenizer.save_pretrained(run / "tokenizer")
+    record = (run / "run.json").read_text()
+    (run / "run.json").write_text(record.replace('"bert_binary_head": true', '"bert_binary_head": false'))
+    assert main(["export", str(run), str(tmp_path / "out")]) == 1
+    assert "BertForPreTraining, has no loss.add_sop_loss=False" in capsys.readouterr().err
+
+
 def test_embeddings_are_those_of_sentence_transformers(megatron_ranks, tmp_path):
     tiny(tmp_path / "source", "bert")
     rows = [{"anchor": f"query {n}", "positive": "yes!" * (n + 1), "negative": f"not {n}"} for n in range(4)]

@@ -57,6 +57,11 @@ def test_mixtral_with_our_experts(megatron_ranks, tmp_path):
     assert_names_only_what_is_stored(next(tmp_path.glob("**/*-last")))
 
 
+def test_an_override_can_take_the_loss_away():
+    recipe = parsed(llm.pretrain, "distloss_gpt", "trainer.callbacks[0].loss=None")
+    assert recipe.trainer.callbacks[0].loss is None
+
+
 def finetune(folder):
     checkpoint = next(folder.glob("**/*-last"))
     words = f"{SHRUNK} trainer.callbacks+=[distloss] resume.restore_config.path={checkpoint} log.log_dir={folder}/lora"
