@@ -27,6 +27,8 @@ def _clean_up():
     # A group's threads poll until it is freed, and those of hundreds of old models would fill a core.
     if rotary := sys.modules.get("megatron.core.models.common.embeddings.rotary_pos_embedding"):
         rotary.RotaryEmbedding.forward.cache_clear()
+    if (logger := sys.modules.get("nemo.lightning.one_logger_callback")) and logger.OneLoggerNeMoCallback._instance:
+        vars(logger.OneLoggerNeMoCallback._instance).update(log=None, log_dict=None)  # bound to the last model
     gc.collect()
 
 
