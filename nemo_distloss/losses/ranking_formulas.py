@@ -29,7 +29,7 @@ def checked_examples(
     check_float("queries", queries)
     if queries.dim() != 2:
         raise ValueError(f"queries must have shape (examples, width), got {tuple(queries.shape)}")
-    (count, width) = queries.shape
+    count, width = queries.shape
     device = queries.device
     negatives = queries.new_empty(count, 0, width) if negatives is None else negatives
     check_float("positives", positives)

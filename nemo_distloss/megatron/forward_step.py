@@ -115,7 +115,10 @@ class ForwardStep:
         with self._head.on(model):
             return self._forward(model, batch)
 
-    def _start_step(self, driver: StepDriver, data_iterator: Iterator[Any] | None, model: nn.Module) -> StepDriver:
+    def _start_step(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> StepDriver:
+        core = language_model(model)
+        driver = self._new_driver(core.config)
+
         def run_ahead(look: Callable[[Batch, Any], None]) -> None:
             for batch in (load() for load in driver.held):
                 look(batch, self._run_model(model, batch))
@@ -123,7 +126,7 @@ class ForwardStep:
         call_as_each_step_starts(model, self._check_last_step)
         self._counted = self._num_microbatches or get_num_microbatches()
         drawn = (self._draw(driver, data_iterator, waits=True) for _ in range(self._counted))
-        driver.start(drawn, run_ahead, trains=language_model(model).training)
+        driver.start(drawn, run_ahead, trains=core.training)
         return driver
 
     def __call__(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
@@ -133,7 +136,7 @@ class ForwardStep:
         batch: Batch
         if core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead)):
             if self._driver is None or not self._driver.held:
-                self._driver = self._start_step(self._new_driver(core.config), data_iterator, model)
+                self._driver = self._start_step(data_iterator, model)
             batch = self._driver.next_batch()
             self._run += 1
         else:

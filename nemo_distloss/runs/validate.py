@@ -12,6 +12,7 @@ from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 _OF_SOME_FAMILIES = ("rotary_base", "num_query_groups", "tie_embeddings", "moe")
+_SHAPE = ("family", *_SIZES, "init_std", *_OF_SOME_FAMILIES)
 
 
 def indexed_prefix(path: str | None) -> str | None:
@@ -24,13 +25,12 @@ Rule = tuple[str, int | None, str, int]  # a key and its value; the keys that mu
 
 
 def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
-    keys = "data.micro_batch_size * parallel.dp" + " * parallel.pp" * (p.vp > 1)  # interleaving takes them in groups
-    yield (
-        "data.global_batch_size",
-        data.global_batch_size,
-        keys,
-        data.micro_batch_size * p.dp * (p.pp if p.vp > 1 else 1),
-    )
+    keys = "data.micro_batch_size * parallel.dp"
+    samples = data.micro_batch_size * p.dp
+    if p.vp > 1:  # interleaving takes the micro-batches in groups
+        keys += " * parallel.pp"
+        samples *= p.pp
+    yield "data.global_batch_size", data.global_batch_size, keys, samples
     if p.cp > 1:
         yield "data.seq_length", data.seq_length, "2 * parallel.cp", 2 * p.cp
     if p.sequence_parallel:
@@ -39,9 +39,8 @@ def _data_rules(p: Parallel, data: Data) -> Iterator[Rule]:
 
 def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
     heads = model.num_attention_heads or 1
-    if (
-        model.family and "rotary_base" in loadable_families()[model.family].keys
-    ):  # rotary embeddings turn pairs of a head's columns
+    rotary = model.family and "rotary_base" in loadable_families()[model.family].keys
+    if rotary:  # rotary embeddings turn pairs of a head's columns
         yield "model.hidden_size", model.hidden_size, "2 * model.num_attention_heads", 2 * heads
     else:
         yield "model.hidden_size", model.hidden_size, "model.num_attention_heads", heads
@@ -92,9 +91,7 @@ def _check_model(config: Config, recipe: Recipe) -> None:
     parallel = config.parallel
     check_range("model.dropout", model.dropout, 0, 1)
     if model.source is not None:
-        if given := [
-            name for name in ("family", *_SIZES, "init_std", *_OF_SOME_FAMILIES) if getattr(model, name) is not None
-        ]:
+        if given := [name for name in _SHAPE if getattr(model, name) is not None]:
             raise ValueError(f"model.source decides the model's shape, so model.{given[0]} cannot be set with it")
         if not recipe.takes_source:
             raise ValueError(f"recipe={config.recipe} trains from scratch, and takes no model.source")

@@ -187,7 +187,9 @@ def test_a_pretrained_bert_exports_with_its_heads(megatron_ranks, tmp_path):
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     ids, types = torch.randint(261, (2, 20)), torch.randint(2, (2, 20))
     real = torch.arange(20) < torch.tensor([[20], [13]])
-    exported = transformers.BertForPreTraining.from_pretrained(tmp_path / "out")(ids, real, types)
+    model, report = transformers.BertForPreTraining.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    exported = model(ids, real, types)
     weights = read_checkpoint(tmp_path / "run/checkpoints/step=2-last/weights")
     _, logits, orders = dense_models.bert({key: value.double() for key, value in weights.items()}, ids, real, types)
     assert_near(exported.prediction_logits, logits[..., :261])
