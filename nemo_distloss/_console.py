@@ -22,14 +22,13 @@ def _is_first_of_stage() -> bool:
 
 
 def note(message: str) -> None:
-    """Print a line from the library, once for a pipeline stage. NeMo and Megatron would drop a log line of INFO."""
-    if _is_first_of_stage():
-        print(message, file=terminal(), flush=True)
+    """Print a line from the library, on this rank. NeMo and Megatron would drop a log line of INFO."""
+    print(message, file=terminal(), flush=True)
 
 
-def warn(message: str) -> None:
-    """Log a warning, once for a pipeline stage."""
-    if _is_first_of_stage():
+def warn(message: str, on_this_rank: bool = False) -> None:
+    """Log a warning, once for a pipeline stage unless the caller has chosen the rank."""
+    if on_this_rank or _is_first_of_stage():
         _logger.warning(message)
         if _terminal:
             print(message, file=terminal(), flush=True)

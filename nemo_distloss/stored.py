@@ -20,7 +20,7 @@ _NAMES_BY_HOME = {
     "data.preference": ["PreferenceData"],
     "data.tokenizer": ["Tokenizer"],
     "data.triplets": ["TripletData"],
-    "losses": ["BertLoss", "MaskedTokenLoss", "PreferenceLoss", "RankingLoss"],
+    "losses": ["BertLoss", "BlendLoss", "MaskedTokenLoss", "PreferenceLoss", "RankingLoss"],
     "megatron.batch": ["gpt_forward"],
     "megatron.moe": ["MegatronMoe"],
     "models.encoder": ["EncoderConfig", "EncoderModel", "encoder_forward"],

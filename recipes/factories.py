@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Optional
 
 import nemo_distloss.nemo  # isort: skip  (first, so that a missing NeMo is explained)
 
+import fiddle as fdl
 import lightning.pytorch as pl
 import nemo_run as run
 import torch
@@ -18,7 +19,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
 from nemo_distloss.cpu.recipe import on_cpu
-from nemo_distloss.losses import MaskedTokenLoss
+from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.runs.assemble import assemble
 from nemo_distloss.runs.config import load
@@ -54,6 +55,13 @@ if TYPE_CHECKING:
     def __getattr__(name: str) -> Callable[..., run.Partial]: ...
 
 
+class _Addable(run.Config):
+    """A callback that ``+=`` adds to a recipe's callbacks, even if they are ``None``, which takes no list."""
+
+    def __radd__(self, callbacks: Optional[list[run.Config]]) -> list[run.Config]:
+        return [*(callbacks or ()), fdl.cast(run.Config, self)]
+
+
 @run.cli.factory
 def distloss(
     fused_head: Optional[bool] = None,
@@ -64,12 +72,19 @@ def distloss(
     schedule: str = HeadOptions.schedule,
     chunk_size: Optional[int] = HeadOptions.chunk_size,
     skip_ignored: bool = HeadOptions.skip_ignored,
+    datasets: Optional[int] = None,
 ) -> run.Config[pl.Callback]:
-    """The ``DistLoss`` callback: ``'trainer.callbacks+=[distloss]'``. ``fused_head=None`` means ``"auto"``."""
+    """The ``DistLoss`` callback: ``trainer.callbacks+=distloss``.
+
+    ``fused_head=None`` means ``"auto"``. ``datasets`` is the number in a blend, each of which then gets its own loss.
+    """
     loss = None
-    if label_smoothing or z_loss:
+    if datasets is not None:
+        blend = run.Config(BlendLoss, label_smoothing=label_smoothing, z_loss=z_loss, datasets=datasets)
+        loss = run.Config(nemo_distloss.nemo.LossReduction, blend, val_drop_last=True)
+    elif label_smoothing or z_loss:
         loss = run.Config(nemo_distloss.MaskedTokenLossReduction, label_smoothing=label_smoothing, z_loss=z_loss)
-    return run.Config(
+    return _Addable(
         nemo_distloss.DistLoss,
         loss,
         "auto" if fused_head is None else fused_head,

@@ -88,6 +88,30 @@ def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None):
     return norm(x, w["decoder.final_layernorm.weight"]) @ head.T, extras
 
 
+def multi_token_logits(w, tokens, depths):
+    """DeepSeek-V3's equations 21 to 23: for each depth, the logits at the positions that have a token so far ahead."""
+    embedding = w["embedding.word_embeddings.weight"]
+    as_it_is = {"output_layer.weight": torch.eye(embedding.shape[1]).double()}
+    hidden, found = llama(w | as_it_is, tokens)[0], []
+    for depth in range(min(depths, tokens.shape[1] - 1)):
+        p = {key.removeprefix(f"mtp.layers.{depth}."): value for key, value in w.items()}
+        parts = {"enorm.weight": embedding[tokens[:, depth + 1 :]], "hnorm.weight": hidden[:, :-1]}
+        x = torch.cat([F.rms_norm(part, part.shape[-1:], p[key], 1e-5) for key, part in parts.items()], -1)
+        x = x @ p["eh_proj.weight"].T
+        layer = {
+            f"decoder.layers.0.{key.partition('.')[2]}": value
+            for key, value in p.items()
+            if key.startswith(("transformer_layer.", "mtp_model_layer."))
+        }
+        ends = {
+            "embedding.word_embeddings.weight": x.flatten(0, 1),
+            "decoder.final_layernorm.weight": p["final_layernorm.weight"],
+        }
+        hidden = llama(layer | ends | as_it_is, torch.arange(x.shape[:2].numel()).view(x.shape[:2]))[0]
+        found.append(hidden @ w.get("output_layer.weight", embedding).T)
+    return found
+
+
 def bert(w, ids, real, types, heads=4):
     """The final hidden states and, if the weights have the heads, the token and sentence-order logits."""
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -73,7 +74,16 @@ def _same(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
 
 def _patch_cuda() -> None:
     cuda: Any = torch.cuda
+    properties = cuda.get_device_properties
+
+    def get_device_properties(*args: Any) -> Any:
+        """At TP or CP above 1, Megatron-LM and Megatron-Bridge ask which generation the GPU is."""
+        megatron_asks = _caller().f_globals["__name__"].startswith("megatron.")
+        return SimpleNamespace(major=9, minor=0) if megatron_asks else properties(*args)
+
     replacements = {
+        "is_available": lambda: _caller().f_code.co_name == "initialize_megatron",  # which asserts it
+        "get_device_properties": get_device_properties,
         "current_device": _current_device,
         "device_count": lambda: 1,
         "is_initialized": lambda: not _caller().f_globals["__name__"].startswith("torch."),

@@ -1,8 +1,9 @@
 """Which positions of a sequence a context-parallel (CP) rank holds, and sums over whole sequences.
 
 In Megatron's zigzag a sequence is cut into ``2 * CP`` equal pieces, and rank ``r`` holds pieces ``r``
-and ``2 * CP - 1 - r``. Packed sequences are each cut on their own. ``cu_seqlens`` always means their
-padded boundaries before any split.
+and ``2 * CP - 1 - r``. Packed sequences are each cut on their own. In the contiguous layout the whole row is
+cut into ``CP`` pieces, wherever its sequences end. ``cu_seqlens`` always means their padded boundaries before
+any split.
 """
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_choice, check_integer, check_values
 from nemo_distloss.distributed.collectives import sum_over
-from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.distributed.groups import rank_in, size_of
 
 
 def checked_boundaries(cu_seqlens: Tensor, batch: int, length: int, multiple: int = 1) -> Tensor:
@@ -62,11 +63,16 @@ def local_positions(
     return start + offset + torch.where(offset < piece, rank, 2 * ranks - 2 - rank) * piece
 
 
-def local_offsets(cu_seqlens: Tensor | None, batch: int, positions: int, group: ProcessGroup | None) -> Tensor | None:
+def local_offsets(
+    cu_seqlens: Tensor | None, batch: int, positions: int, group: ProcessGroup | None, layout: str = "zigzag"
+) -> Tensor | None:
     """Where packed sequences begin and end among this rank's ``positions``."""
     if cu_seqlens is None:
         return None
     ranks = size_of(group)
+    if layout == "contiguous":
+        boundaries = checked_boundaries(cu_seqlens, batch, positions * ranks)
+        return (boundaries - rank_in(group) * positions).clamp(0, positions)
     return checked_boundaries(cu_seqlens, batch, positions * ranks, zigzag_multiple(ranks)) // ranks
 
 

@@ -22,8 +22,11 @@ def _has_out_dtype(device: torch.device) -> bool:
     return True
 
 
-def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
-    """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``."""
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool, unrounded: bool = False) -> None:
+    """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``.
+
+    On a GPU whose torch cannot write a wider result, a bf16 product is rounded to bf16, unless ``unrounded``.
+    """
     if out.dtype == left.dtype:
         out.addmm_(left, right, beta=int(add))
         return
@@ -31,7 +34,7 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
         return
     # An fp16 result could overflow where ``out`` does not. On a CPU, widening costs little.
-    if left.dtype == torch.float16 or left.is_cpu:
+    if unrounded or left.dtype == torch.float16 or left.is_cpu:
         right = right.float()
     step = max(1, _BLOCK_ELEMENTS // max(1, *right.shape))
     for rows, factor in zip(out.split(step), left.split(step), strict=True):

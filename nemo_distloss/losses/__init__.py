@@ -2,6 +2,7 @@
 
 from nemo_distloss.losses.batch import Field
 from nemo_distloss.losses.bert import BertLoss, sentence_order_prediction_loss
+from nemo_distloss.losses.blend import BlendLoss
 from nemo_distloss.losses.histogram import ScoreHistogram
 from nemo_distloss.losses.loss import Loss, average_losses_across_data_parallel_group
 from nemo_distloss.losses.masked_token import MaskedTokenLoss, masked_token_with_zero
@@ -13,6 +14,7 @@ from nemo_distloss.losses.sequences import sequence_sums
 
 __all__ = [
     "BertLoss",
+    "BlendLoss",
     "Field",
     "Loss",
     "MaskedTokenLoss",

@@ -49,7 +49,8 @@ class MicroBatch(dict[str, Any]):
         super().__init__(values)
         self.groups = groups or Groups.find()
         self.fields = fields or {}
-        self.forecast = Forecast()
+        self.forecasts: tuple[Forecast, ...] = ()  # for the head, and then for each depth of multi-token prediction
+        self.whole: Batch | None = None  # the batch that this is a CP rank's part of, where that is known
 
     @staticmethod
     def of(batch: Batch) -> "MicroBatch":
@@ -58,7 +59,8 @@ class MicroBatch(dict[str, Any]):
 
     def updated(self, values: Batch) -> "MicroBatch":
         batch = MicroBatch({**self, **values}, self.groups, self.fields)
-        batch.forecast = self.forecast
+        batch.forecasts = self.forecasts
+        batch.whole = self.whole
         return batch
 
 

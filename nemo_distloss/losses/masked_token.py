@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from nemo_distloss._checks import check_choice, check_shape
 from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.groups import size_of
-from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.kernels.interface import Summary, stat_dtype
 from nemo_distloss.losses.batch import Batch, MicroBatch, required
 from nemo_distloss.losses.loss import Loss, uses_head
 from nemo_distloss.losses.sequences import per_token, sequence_sums
@@ -54,7 +55,7 @@ class MaskedTokenLoss(Loss):
     z_loss: float = 0.0
     average: str = "token"
 
-    batch_keys = ("labels", "loss_mask", "cu_seqlens")
+    batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask", "cu_seqlens")
 
     def __post_init__(self) -> None:
         check_choice("average", self.average, ("token", "sequence"))
@@ -84,11 +85,11 @@ class MaskedTokenLoss(Loss):
         labels = required(batch, "labels")
         formula = CrossEntropy(self.label_smoothing, self.z_loss)
         loss, rows = output._cross_entropy(formula, labels, weights, "sum", argmax=True)
-        return {
-            "lm_loss": loss,
-            "nll": -(rows.log_prob * tokens).sum(),
-            "accuracy": ((rows.argmax == labels) * tokens).sum(),
-        }
+        return {"lm_loss": loss, **self._reported(batch, tokens, rows)}
+
+    def _reported(self, batch: Batch, tokens: Tensor, rows: Summary) -> dict[str, Tensor]:
+        """The terms that only need what the head has already found for each token."""
+        return {"nll": -(rows.log_prob * tokens).sum(), "accuracy": ((rows.argmax == batch["labels"]) * tokens).sum()}
 
     def weight(self, term: str) -> float:
         return float(term == "lm_loss")

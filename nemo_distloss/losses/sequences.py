@@ -4,26 +4,43 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import scale_grad
-from nemo_distloss.distributed.groups import size_of
-from nemo_distloss.distributed.sequence import local_offsets, sum_sequences
+from nemo_distloss.distributed.groups import rank_in, size_of
+from nemo_distloss.distributed.sequence import (
+    checked_boundaries,
+    local_offsets,
+    local_positions,
+    sum_sequences,
+    zigzag_multiple,
+)
 from nemo_distloss.losses.batch import Batch, MicroBatch
 
+# Megatron-Bridge's keys, then Megatron-LM's and NeMo's. The first that a batch has is the one meant.
+_PADDED_KEYS = ("cu_seqlens_q_padded", "cu_seqlens_q", "cu_seqlens_padded", "cu_seqlens")
+_UNPADDED_KEYS = ("cu_seqlens_q", "cu_seqlens_unpadded", "cu_seqlens")
 
-def packed_boundaries(batch: Batch) -> Tensor | None:
-    """The batch's ``cu_seqlens``, without the leading dimension and the trailing -1s that NeMo gives it.
+
+def boundaries_key(batch: Batch, padded: bool = True) -> str | None:
+    """The key of a packed batch's boundaries: with the padding that follows each sequence, or without."""
+    return next((key for key in (_PADDED_KEYS if padded else _UNPADDED_KEYS) if batch.get(key) is not None), None)
+
+
+def packed_boundaries(batch: Batch, padded: bool = True) -> Tensor | None:
+    """The batch's boundaries, without the leading dimension and the trailing -1s that NeMo gives them.
 
     On a GPU, counting the -1s would be a wait. So their place is read from NeMo's ``cu_seqlens_argmin`` on the host,
     which ``Objective`` adds to a batch that lacks it. Without it they become empty sequences.
     """
-    boundaries = batch.get("cu_seqlens")
-    if boundaries is None:
+    if batch.get("packed_seq_params") is not None:
+        batch = vars(batch["packed_seq_params"])
+    if (key := boundaries_key(batch, padded)) is None:
         return None
+    boundaries = batch[key]
     if boundaries.dim() > 1 and len(boundaries) > 1:
-        raise ValueError(f"a packed micro-batch must be one row, got cu_seqlens of shape {tuple(boundaries.shape)}")
+        raise ValueError(f"a packed micro-batch must be one row, got {key} of shape {tuple(boundaries.shape)}")
     if boundaries.is_cpu:
         return boundaries[boundaries >= 0]
     boundaries = boundaries.flatten()
-    if has_boundary_count(batch):
+    if key == "cu_seqlens" and has_boundary_count(batch):
         return boundaries[: int(batch["cu_seqlens_argmin"]) or None]  # without a -1, the least is the first
     return torch.where(boundaries < 0, boundaries.max(), boundaries)
 
@@ -33,8 +50,19 @@ def has_boundary_count(batch: Batch) -> bool:
     return isinstance(count, Tensor) and count.is_cpu
 
 
+def positions_held(batch: MicroBatch, rows: int, length: int, device: torch.device, rank: int | None = None) -> Tensor:
+    """Which of a whole row's ``length`` positions this CP rank holds, or another."""
+    group = batch.groups.cp
+    layout = batch.groups.cp_layout
+    boundaries = packed_boundaries(batch) if layout == "zigzag" else None
+    if boundaries is not None:
+        boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(size_of(group))).to(device)
+    return local_positions(length, rank_in(group) if rank is None else rank, size_of(group), device, layout, boundaries)
+
+
 def _offsets(values: Tensor, batch: MicroBatch) -> Tensor | None:
-    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], batch.groups.cp)
+    groups = batch.groups
+    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], groups.cp, groups.cp_layout)
 
 
 def sequence_sums(values: Tensor, batch: Batch) -> Tensor:

@@ -1,17 +1,20 @@
-"""Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and packing."""
+"""Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and the model's arguments."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
 
-from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
+from nemo_distloss.distributed.sequence import local_positions
 from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
-from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries
+from nemo_distloss.losses.sequences import has_boundary_count, positions_held
 from nemo_distloss.megatron.instances import routing_without
+from nemo_distloss.megatron.packing import describes_packing, packing_arguments
+from nemo_distloss.megatron.wrappers import forward_takes, groups_of, is_hybrid, language_model
 from nemo_distloss.stored import storable
 
 
@@ -35,7 +38,7 @@ def _is_per_token(batch: MicroBatch, key: str) -> bool:
     fits = batch[key].shape[:2] == _tokens(batch).shape[:2]
     field = batch.fields.get(key) or COMMON_FIELDS.get(key)
     if field is None:  # nobody has declared it, so its shape must tell
-        return fits and not key.startswith(("cu_seqlens", "max_seqlen", "ref_log_probs", "negative_mask"))
+        return fits and not describes_packing(key) and not key.startswith(("ref_log_probs", "negative_mask"))
     return fits and field.per == "token"
 
 
@@ -51,18 +54,19 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
     if group is not None and tensors:
         tokens = _tokens(batch)
         rows, length = tokens.shape[:2]
-        boundaries = packed_boundaries(with_boundary_count(batch))
-        if boundaries is not None:
-            boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(size_of(group)))
-        positions = local_positions(length, rank_in(group), size_of(group), tokens.device, cu_seqlens=boundaries)
+        positions = queries = positions_held(with_boundary_count(batch), rows, length, tokens.device)
+        if batch.groups.cp_layout != "zigzag":  # attention still works in the zigzag
+            queries = local_positions(length, rank_in(group), size_of(group), tokens.device)
         for key in tensors:
             if key == "attention_mask" and part[key].dim() == 4:
-                part[key] = part[key][:, :, positions]
+                part[key] = part[key][:, :, queries]
             elif _is_per_token(batch, key):
                 part[key] = part[key][:, positions]
     for key in tensors:
         part[key] = part[key].to(torch.cuda.current_device(), non_blocking=True)
-    return MicroBatch(part, batch.groups, batch.fields)
+    result = MicroBatch(part, batch.groups, batch.fields)
+    result.whole = batch
+    return result
 
 
 def with_boundary_count(batch: MicroBatch, original: Batch | None = None) -> MicroBatch:
@@ -79,21 +83,26 @@ def with_boundary_count(batch: MicroBatch, original: Batch | None = None) -> Mic
     return batch.updated({"cu_seqlens_argmin": (source >= 0).sum(-1, keepdim=True).cpu()})
 
 
+def _padding_for(core: LanguageModule, padding_mask: Tensor, groups: Groups) -> Tensor:
+    """Under sequence parallelism only a GPT's first stage splits the mask itself."""
+    padding_mask = padding_mask.bool()
+    if core.config.sequence_parallel and (is_hybrid(core) or not core.pre_process):
+        return padding_mask.chunk(size_of(groups.tp), dim=1)[rank_in(groups.tp)].contiguous()
+    return padding_mask
+
+
 @storable
 def gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
-    if (boundaries := packed_boundaries(with_boundary_count(MicroBatch.of(batch)))) is not None:
-        boundaries = boundaries.int()
-        longest = int(boundaries.diff().max())
-        options["packed_seq_params"] = PackedSeqParams(
-            qkv_format="thd",
-            cu_seqlens_q=boundaries,
-            cu_seqlens_kv=boundaries,
-            cu_seqlens_q_padded=boundaries,
-            cu_seqlens_kv_padded=boundaries,
-            max_seqlen_q=longest,
-            max_seqlen_kv=longest,
-        )
+    core = language_model(model)
+    batch = with_boundary_count(batch if isinstance(batch, MicroBatch) else MicroBatch(batch, groups_of(model)))
+    options |= packing_arguments(core, batch)
+    padding_mask = batch.get("padding_mask")
+    routing: AbstractContextManager[None] = nullcontext()
+    if padding_mask is not None and forward_takes(core, "padding_mask"):
+        options["padding_mask"] = _padding_for(core, padding_mask, batch.groups)
+    elif padding_mask is not None:
+        routing = routing_without(padding_mask, model)
     inputs = batch.get("tokens"), batch.get("position_ids"), batch.get("attention_mask")
-    with routing_without(batch.get("padding_mask"), model):
+    with routing:
         return model(*inputs, labels=batch.get("labels"), **options)

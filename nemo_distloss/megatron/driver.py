@@ -8,18 +8,21 @@
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import torch
-from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead
 from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.multi_token import depths_of, obstacle_to_terms, with_depths
 from nemo_distloss.megatron.objective import Objective
+from nemo_distloss.megatron.settings import check_step_settings
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.vocab.linear_head import Forecast
 
 #: A micro-batch that waits on the host. Each call brings it to the device, as the loss is to see it.
@@ -31,16 +34,36 @@ RunAhead: TypeAlias = Callable[[Callable[[Batch, Any], None]], object]
 class StepDriver:
     """An adapter makes one for each step, and says how its stack draws and runs a micro-batch."""
 
-    def __init__(self, objective: Objective, head: FusedHead, config: TransformerConfig, groups: Groups) -> None:
+    def __init__(self, objective: Objective, head: FusedHead, model: nn.Module, config: Any, groups: Groups) -> None:
+        """Of virtual stages, ``model`` is the one that may reach the loss."""
+        check_step_settings(config)
         self.objective = objective
         self.head = head
         self.config = config
         self.groups = groups
+        self.core = language_model(model)
+        self._depth_uses: list[HeadUse] = []
+        if self.core is not None and self.core.post_process:
+            objective._with_depths = None
+        if depths_of(self.core):
+            self._take_over_depths(model)
         self.looks_ahead = isinstance(objective.loss, LooksAhead)
         # For each micro-batch that is still to reach the loss:
         self.held: deque[Held] = deque()
-        self._forecasts: deque[Forecast] = deque()
+        self._forecasts: deque[tuple[Forecast, ...]] = deque()
         self._additions: deque[Batch] = deque()
+
+    def _take_over_depths(self, model: nn.Module) -> None:
+        """Make each depth of multi-token prediction a term of the loss."""
+        if obstacle := obstacle_to_terms(self.core):
+            message = f"Multi-token prediction keeps Megatron's own loss, which depends on the layout: {obstacle}."
+            self.head._warn(model, message)
+            return
+        self.objective._with_depths = loss = with_depths(self.objective.loss, self.core)
+        self._depth_uses = loss.head_uses()
+
+    def head_on(self, model: nn.Module, hooked: bool = True) -> AbstractContextManager[dict[str, Any]]:
+        return self.head._on(model, takes_depths=bool(self._depth_uses), hooked=hooked)
 
     def micro_batch(self, values: Batch) -> MicroBatch:
         return MicroBatch(values, self.groups, self.objective.loss.batch_fields)
@@ -52,7 +75,8 @@ class StepDriver:
         """
         self.held.extend(drawn)
         if trains and self.held:
-            self._count(getattr(self.objective.loss.terms, "head_use", None) if foresees else None)
+            use = getattr(self.objective.loss.terms, "head_use", None)
+            self._count([use, *self._depth_uses] if foresees else [])
         loss = self.objective.loss
         if isinstance(loss, LooksAhead):
             seen: list[Tensor] = []
@@ -61,26 +85,29 @@ class StepDriver:
             if seen:
                 self._additions.extend(loss.add_to_batches(seen, self.groups))
 
-    def _count(self, use: HeadUse | None) -> None:
-        """To learn the head's rows, the host waits for the device here, once a step, and not at each use."""
-        found = []
+    def _count(self, uses: Sequence[HeadUse | None]) -> None:
+        """To learn the heads' rows, the host waits for the device here, once a step, and not at each use."""
+        found: list[Tensor] = []
 
         def batches() -> Iterator[MicroBatch]:
             for load in self.held:
                 yield (batch := load())
-                if use is not None and self.head.skips_rows:
-                    found.append(use.weights(batch).count_nonzero())
+                if self.head.skips_rows:
+                    found.extend(use.weights(batch).count_nonzero() for use in uses if use)
 
         self.objective.count(batches(), self.config)
-        if use is not None:
-            weight = self.objective.weight_in_backward(use.term, self.config) if use.term else None
-            rows = torch.stack(found).tolist() if found else [None] * len(self.held)
-            self._forecasts.extend(Forecast(count, weight) for count in rows)
+        rows = iter(torch.stack(found).tolist() if found else ())
+        weights = [
+            self.objective.weight_in_backward(use.term, self.config) if use and use.term else None for use in uses
+        ]
+        for _ in self.held:
+            pairs = zip(uses, weights, strict=True)
+            self._forecasts.append(tuple(Forecast(next(rows, None) if use else None, weight) for use, weight in pairs))
 
     def next_batch(self, loaded: MicroBatch | None = None) -> MicroBatch:
         """The step's next micro-batch, with what was learnt about it beforehand. A stack may load it itself."""
         load = self.held.popleft()
         batch = (load() if loaded is None else loaded).updated(self._additions.popleft() if self._additions else {})
         if self._forecasts:
-            batch.forecast = self._forecasts.popleft()
+            batch.forecasts = self._forecasts.popleft()
         return batch

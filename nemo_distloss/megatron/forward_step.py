@@ -1,34 +1,42 @@
 """A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from megatron.core.num_microbatches_calculator import get_num_microbatches
-from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from nemo_distloss.distributed.groups import Groups
-from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.distributed.groups import rank_in
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch
 from nemo_distloss.losses.loss import LooksAhead, Loss
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.driver import Held, StepDriver
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import call_as_each_step_starts
+from nemo_distloss.megatron.loops import Loop, running_loop
+from nemo_distloss.megatron.multi_token import depths_of
 from nemo_distloss.megatron.objective import Objective
-from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.megatron.packing import as_one_row, run_as_one_row
+from nemo_distloss.megatron.reading import Readers, from_first_rank
+from nemo_distloss.megatron.settings import check_step_settings
+from nemo_distloss.megatron.wrappers import groups_of, language_model
 from nemo_distloss.vocab.plan import Schedule
+
+if TYPE_CHECKING:
+    from megatron.bridge.training.state import GlobalState
 
 
 def _next_batch(data_iterator: Iterator[Batch]) -> Batch:
     return next(data_iterator)
 
 
-def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
-    mask = batch.get("loss_mask") if getattr(language_model(model), "mtp_process", False) else None
-    return gpt_forward(model, batch) if mask is None else gpt_forward(model, batch, loss_mask=mask.float())
+def _gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
+    if depths_of(language_model(model)) and batch.get("loss_mask") is not None:  # if Megatron takes their loss itself
+        options["loss_mask"] = batch["loss_mask"].float()
+    return gpt_forward(model, batch, **options)
 
 
 def _copied(batch: MicroBatch) -> MicroBatch:
@@ -48,7 +56,7 @@ def _back_on_the_host(batch: MicroBatch) -> Held:
 
 
 class ForwardStep:
-    """Give an instance to Megatron's schedule, or to Megatron-LM's ``pretrain``, as the forward step.
+    """Give an instance to Megatron's schedule, or to Megatron-LM's or Megatron-Bridge's loops, as the forward step.
 
     On a step's first micro-batch, the last pipeline stage draws all of them, holds them on the host, and counts. The
     schedule returns one report for each, which ``objective.reduce`` and ``objective.metrics`` turn into numbers.
@@ -60,7 +68,8 @@ class ForwardStep:
         num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
             runs another number, its next step raises.
         get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
-            sliced for CP. The default does that for an iterator of whole dicts, which every rank needs.
+            sliced for CP. The default does that for an iterator of whole dicts. Where only the first rank
+            of a TP group has an iterator, it sends them to the others.
         forward: Takes the model and a batch, and calls the one on the other. The default suits ``GPTModel``.
     """
 
@@ -84,7 +93,9 @@ class ForwardStep:
         self._num_microbatches = num_microbatches
         self._get_batch = get_batch
         self._forward = forward
+        self._readers = Readers()
         self._driver: StepDriver | None = None  # of the step that the last stage is in
+        self._absent: list[str] = []  # its terms without a count
         self._counted = self._run = 0  # its micro-batches
 
     def _check_last_step(self) -> None:
@@ -95,54 +106,101 @@ class ForwardStep:
         if not was_right:
             raise RuntimeError(f"the last step's gradient was wrong: {problem}")
 
-    def _new_driver(self, config: TransformerConfig) -> StepDriver:
-        driver = StepDriver(self.objective, self._head, config, Groups.find())
+    @staticmethod
+    def reads_batch_on_skip(*_: object) -> bool:
+        """Bridge asks this, to keep every stage's data in step when it skips an iteration."""
+        return True
+
+    def _new_driver(self, model: nn.Module) -> StepDriver:
+        driver = StepDriver(self.objective, self._head, model, language_model(model).config, groups_of(model))
         if driver.looks_ahead and driver.groups.pp is not None:  # the later stages are waiting inside the schedule
             name = type(self.objective.loss).__name__
             raise ValueError(f"{name} runs each step twice, which ForwardStep cannot do under pipeline parallelism")
         return driver
 
-    def _draw(self, driver: StepDriver, data_iterator: Iterator[Any] | None, waits: bool) -> Held:
+    def _draw(self, driver: StepDriver, loop: Loop, data_iterator: Any, waits: bool) -> Held:
         """The default ``get_batch`` leaves a micro-batch on the host. A user's own has already moved it."""
-        batch = driver.micro_batch(self._get_batch(data_iterator))
+        if self._get_batch is not _next_batch:
+            own = driver.micro_batch(self._get_batch(data_iterator))
+            return _back_on_the_host(with_boundary_count(_copied(own))) if waits else lambda: own
+        group = driver.groups.tp
+        readers = self._readers.of(driver.core, data_iterator, group)
+        reads = readers == "all" or (readers == "first" and not rank_in(group))
+        batch = as_one_row(driver.micro_batch(loop.read(data_iterator) if reads else {}))
         if waits:
             batch = _copied(batch)
-        if self._get_batch is _next_batch:
-            return lambda: with_boundary_count(this_ranks_part(batch), batch)
-        return _back_on_the_host(with_boundary_count(batch)) if waits else lambda: batch
+        receive = from_first_rank(batch, group) if readers == "first" else lambda: batch
 
-    def _run_model(self, model: nn.Module, batch: Batch) -> Any:
-        with self._head.on(model):
-            return self._forward(model, batch)
+        def load() -> MicroBatch:
+            whole = driver.micro_batch(receive())
+            if getattr(driver.core, "position_embedding_type", None) == "mrope":  # which slices them itself
+                whole.fields = {**whole.fields, "position_ids": Field("batch")}
+            return with_boundary_count(this_ranks_part(whole), whole)
 
-    def _start_step(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> StepDriver:
-        core = language_model(model)
-        driver = self._new_driver(core.config)
+        return load
 
+    def _run_model(self, driver: StepDriver, model: nn.Module, batch: Batch) -> Any:
+        is_ours = self._forward is _gpt_forward
+        with driver.head_on(model, hooked=not is_ours) as arguments:
+            options = arguments if is_ours and batch.get("labels") is not None else {}
+            return run_as_one_row(driver.core, batch, partial(self._forward, model, batch, **options))
+
+    def _start_step(self, driver: StepDriver, loop: Loop, data_iterator: Any, model: nn.Module) -> None:
         def run_ahead(look: Callable[[Batch, Any], None]) -> None:
             for batch in (load() for load in driver.held):
-                look(batch, self._run_model(model, batch))
+                look(batch, self._run_model(driver, model, batch))
 
         call_as_each_step_starts(model, self._check_last_step)
         self._counted = self._num_microbatches or get_num_microbatches()
-        drawn = (self._draw(driver, data_iterator, waits=True) for _ in range(self._counted))
-        driver.start(drawn, run_ahead, trains=core.training)
-        return driver
+        drawn = (self._draw(driver, loop, data_iterator, waits=True) for _ in range(self._counted))
+        driver.start(drawn, run_ahead, trains=driver.core.training)
+        self._absent = self.objective.absent_terms() if loop.logs_reports else []
+        self._driver = driver
 
-    def __call__(self, data_iterator: Iterator[Any] | None, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
+    def _loss_func(self, loop: Loop, core: nn.Module, batch: Batch, output: Any) -> tuple[Any, ...]:
+        *scaled, report = self.objective.loss_func(batch, output, core.config)
+        return *scaled, loop.checked(report, self.objective, core.training, self._absent if core.training else ())
+
+    def _step(self, loop: Loop, data_iterator: Any, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
         core = language_model(model)
         if core is None:
             raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
+        if hasattr(data_iterator, "make_proxy"):
+            raise ValueError(
+                "virtual_pipeline_model_parallel_size needs a Megatron-Bridge newer than 0.4.2. In this one the last "
+                "virtual stage cannot read ahead of the first, so it cannot count the step."
+            )
+        is_counted = core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead))
+        driver = self._driver if is_counted and self._driver and self._driver.held else self._new_driver(model)
         batch: Batch
-        if core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead)):
-            if self._driver is None or not self._driver.held:
-                self._driver = self._start_step(data_iterator, model)
-            batch = self._driver.next_batch()
+        if is_counted:
+            if not driver.held:
+                self._start_step(driver, loop, data_iterator, model)
+            batch = driver.next_batch()
             self._run += 1
-        else:
-            driver = self._new_driver(core.config)
-            if core.post_process or self._get_batch is _next_batch:
-                batch = self._draw(driver, data_iterator, waits=False)()
-            else:  # no loss will read it, so it is whatever the user's two functions agree on
-                batch = self._get_batch(data_iterator)
-        return self._run_model(model, batch), partial(self.objective.loss_func, batch, config=core.config)
+        elif core.post_process or self._get_batch is _next_batch:
+            batch = self._draw(driver, loop, data_iterator, waits=False)()
+        else:  # no loss will read it, so it is whatever the user's two functions agree on
+            batch = self._get_batch(data_iterator)
+        if core.training and not getattr(core, "vp_stage", None) and isinstance(batch, Mapping):
+            loop.count_work(driver.micro_batch(batch))
+        return self._run_model(driver, model, batch), partial(self._loss_func, loop, core, batch)
+
+    def __call__(
+        self,
+        data_iterator: "Iterator[Any] | GlobalState | None",
+        model: Any,
+        *more: Any,
+        return_schedule_plan: bool = False,
+    ) -> tuple[Any, Callable[[Any], Any]]:
+        """Megatron-Bridge finds ``GlobalState`` in this signature, and so calls ``(state, data_iterator, model)``.
+
+        The schedules pass anything further only under settings that the step refuses by name.
+        """
+        state = None
+        if more and isinstance(more[0], nn.Module):
+            state, data_iterator, model, *_ = data_iterator, model, *more
+        if return_schedule_plan:
+            check_step_settings(language_model(model).config)
+            raise ValueError("return_schedule_plan is not implemented")
+        return self._step(running_loop(state), data_iterator, model)

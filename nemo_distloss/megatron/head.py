@@ -1,47 +1,28 @@
 """Makes a Megatron language model hand over its prediction instead of running its own cross-entropy."""
 
-import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from nemo_distloss._console import note, warn
-from nemo_distloss.kernels.interface import Summary
-from nemo_distloss.megatron.instances import replacing_forward, replacing_loss
-from nemo_distloss.megatron.main_grad import ForecastRecord, MainGrad, has_main_grad
-from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, softcap_of
-from nemo_distloss.megatron.wrappers import data_parallel_wrapper, language_model
-from nemo_distloss.vocab.formula import SumFormula
+from nemo_distloss.distributed.groups import rank_in
+from nemo_distloss.megatron.instances import keeping_depths, replacing_forward, replacing_loss
+from nemo_distloss.megatron.main_grad import ForecastRecord
+from nemo_distloss.megatron.multi_token import depths_of
+from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, takes_output_processor
+from nemo_distloss.megatron.prediction import Predictor
+from nemo_distloss.megatron.wrappers import fsdp_wrapper, groups_of, language_model
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head, LogitsHead
-from nemo_distloss.vocab.linear_head import LinearHead
 from nemo_distloss.vocab.plan import HeadOptions, Plan, Schedule, check_fused
-from nemo_distloss.vocab.softmax import Softmax
 
-
-class _SoftCappedHead(LinearHead):
-    """For a layer that caps its logits. The kernels apply one cap, so a loss that adds another gets the logits."""
-
-    softcap: float
-    unfused: Callable[[], Head]
-
-    def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        if softmax.softcap is not None:
-            return self.unfused()._summarize(labels, softmax)
-        return super()._summarize(labels, dataclasses.replace(softmax, softcap=self.softcap))
-
-    def _sum(
-        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
-    ) -> tuple[Tensor, Summary]:
-        if softmax.softcap is not None:
-            return self.unfused()._sum(formula, labels, softmax, per_token)
-        return super()._sum(formula, labels, dataclasses.replace(softmax, softcap=self.softcap), per_token)
+_PLACE_OF_LABELS = 4  # among the arguments of the models that take an output_processor
 
 
 class FusedHead:
@@ -80,110 +61,154 @@ class FusedHead:
     def skips_rows(self) -> bool:
         return bool(self.fused) and self.options.skip_ignored
 
-    def _is_new(self, topic: str) -> bool:
-        is_new = topic not in self._said
+    def _says(self, topic: str, model: nn.Module) -> bool:
+        """Each topic is said once, by the first rank of the last stage."""
+        if topic in self._said:
+            return False
         self._said.add(topic)
-        return is_new
+        groups = groups_of(model)
+        return not rank_in(groups.tp) and not rank_in(groups.dp_cp)
 
-    def _report(self, plan: Plan) -> None:
-        if self._is_new(plan.schedule):
+    def _warn(self, model: nn.Module, message: str) -> None:
+        if self._says(message, model):
+            warn(message, on_this_rank=True)
+
+    def _report(self, model: nn.Module, plan: Plan) -> None:
+        if self._says(plan.schedule, model):
             note(
                 f"The fused head uses schedule={plan.schedule!r}: "
                 f"{plan.nbytes / 2**20:,.1f} MiB beyond the gradients, for {plan.rows:,} tokens."
             )
 
-    def _decline(self, reason: str) -> None:
+    def _decline(self, model: nn.Module, reason: str) -> None:
         """Work from the logits, unless the user has asked for something that only the fused head gives."""
         if self.fused != "auto":
             raise ValueError(f"fused_head=True is not possible here: {reason}")
         if self.options.schedule != "auto" or self.options.chunk_size is not None:
             raise ValueError(f"schedule and chunk_size need the fused head, which is not possible here: {reason}")
-        if self._is_new("logits"):
-            warn(f"The loss works from the logits, without the fused head: {reason}.")
+        self._warn(model, f"The loss works from the logits, without the fused head: {reason}.")
 
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:
-        core = language_model(model)
-        with ExitStack() as stack:
-            if core is not None and core.post_process and hasattr(core, "output_layer"):
-                forward = partial(self._forward, core, data_parallel_wrapper(model), core.forward)
-                stack.enter_context(replacing_forward(core, forward))
+        with self._on(model):
             yield
 
-    def _forward(
-        self,
-        model: LanguageModule,
-        ddp: DistributedDataParallel,
-        forward: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    @contextmanager
+    def _on(self, model: nn.Module, takes_depths: bool = False, hooked: bool = True) -> Iterator[dict[str, Any]]:
+        """With ``takes_depths``, the ``Head`` also carries multi-token prediction's, and the caller trains on them.
+
+        Unless it is ``hooked``, the caller gives the model the arguments that this yields, along with the labels.
+        """
+        core = language_model(model)
+        if core is None or not core.post_process or not hasattr(core, "output_layer"):
+            yield {}
+            return
+        messages = partial(self._report, model), partial(self._decline, model)
+        predictor = Predictor(model, self.vocab_size, self.options, self._forecasts, *messages)
+        with ExitStack() as stack:
+            yield _HandOver(predictor, bool(self.fused), takes_depths).install(stack, hooked)
+
+
+class _HandOver:
+    """One placing of the head on a model: as its ``output_processor``, or else in place of two of its methods."""
+
+    def __init__(self, predictor: Predictor, should_fuse: bool, takes_depths: bool) -> None:
+        self.predictor = predictor
+        self.core = core = predictor.core
+        self.should_fuse = should_fuse
+        self.takes_depths = takes_depths
+        self.megatrons_depths = 0 if takes_depths else depths_of(core)  # whose loss stays Megatron's own
+        self.uses_processor = takes_output_processor(core) and not self.megatrons_depths
+        self.fsdp = fsdp_wrapper(predictor.model)
+        self._depths: list[Tensor] = []  # their hidden states, once the model has made them
+        self._waiting: LogitsHead | None = None  # for its logits to pass FSDP's hooks
+
+    def install(self, stack: ExitStack, hooked: bool) -> dict[str, Any]:
+        core = self.core
+        if self.takes_depths:
+            stack.enter_context(keeping_depths(core, depths_of(core), self._depths))
+        if self.fsdp is not None:
+            stack.enter_context(self.fsdp.register_forward_hook(self._after_fsdp))
+        if not self.uses_processor:
+            stack.enter_context(replacing_forward(core, partial(self._forward, core.forward)))
+            return {}
+        if hooked:
+            for module in {core, self.fsdp or core}:  # some releases of FSDP pass over the model's hooks
+                stack.enter_context(module.register_forward_pre_hook(self._add_processor, with_kwargs=True))
+        return {} if hooked else {"output_processor": self._process}
+
+    def _fuses(self) -> bool:
+        kind = type(self.core)
+        if kind.compute_language_model_loss is not LanguageModule.compute_language_model_loss:
+            raise TypeError(f"{kind.__name__} has its own compute_language_model_loss, which we would skip")
+        if not self.should_fuse:
+            return False
+        if self.fsdp is not None:
+            obstacle: str | None = "FSDP frees the weight after the layer"
+        elif getattr(self.core.config, "mtp_num_layers", None) and not self.takes_depths:
+            obstacle = "multi-token prediction (mtp_num_layers) keeps Megatron's own loss"
+        else:
+            obstacle = obstacle_to_fusing(self.core, self.uses_processor)
+        if obstacle:
+            self.predictor.decline(obstacle)
+        return not obstacle
+
+    def _finish(self, head: Head, fuses: bool) -> Head | Tensor:
+        if self.takes_depths:
+            head._depths = self.predictor.predict_depths(self._depths, fuses)
+        if self.fsdp is None:
+            return head
+        # FSDP starts its backward pass from the tensors in the model's output, and would not find those of a Head.
+        assert isinstance(head, LogitsHead)
+        self._waiting = head
+        return head.logits
+
+    def _after_fsdp(self, _: nn.Module, __: object, output: Any) -> Any:
+        head = self._waiting
+        self._waiting = None
+        if head is None:
+            return output
+
+        def restore(part: Any) -> Any:
+            if not isinstance(part, Tensor) or part.shape != head.logits.shape:
+                return part
+            head.logits = part
+            return head
+
+        return tree_map(restore, output)
+
+    # From Megatron-Core 0.18
+
+    def _add_processor(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        labels = args[_PLACE_OF_LABELS] if len(args) > _PLACE_OF_LABELS else kwargs.get("labels")
+        if labels is None:
+            return None
+        if kwargs.get("output_processor") not in (None, self._process):
+            raise ValueError("the model is given labels and an output_processor, whose place the head needs")
+        return args, kwargs | {"output_processor": self._process}
+
+    def _process(self, *, hidden_states: Tensor, output_weight: Tensor | None, **_: object) -> Head | Tensor:
+        fuses = self._fuses()
+        return self._finish(self.predictor.predict(hidden_states, output_weight, fuses), fuses)
+
+    # Before that, and for BERT
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(forward).bind(*args, **kwargs).arguments | kwargs
         if given.get("labels") is None and given.get("lm_labels") is None:
             return forward(*args, **kwargs)
-        if type(model).compute_language_model_loss is not LanguageModule.compute_language_model_loss:
-            raise TypeError(f"{type(model).__name__} has its own compute_language_model_loss, which we would skip")
-        obstacle = obstacle_to_fusing(model) if self.fused else None
-        if obstacle:
-            self._decline(obstacle)
-        # Multi-token prediction asks for its extra layers' per-token losses first.
-        extra_losses = list(range(model.config.mtp_num_layers if getattr(model, "mtp_process", False) else 0))
-        fuses = bool(self.fused) and not obstacle
-        size = self.vocab_size
-        if is_masked := fuses and masks_padding(model):  # the head leaves those columns out instead
-            size = min(size or model.vocab_size, model.tokenizer.vocab_size)
-        project = partial(self._project, model, ddp, size)
+        fuses = self._fuses()
+        layer = self.core.output_layer
+        asked_first = iter(range(self.megatrons_depths))  # Megatron asks for each depth's per-token losses first
+
+        def loss(labels: Tensor, logits: Head | Tensor) -> Head | Tensor:
+            head = logits if isinstance(logits, Head) else self.predictor.from_logits(logits)
+            if next(asked_first, None) is not None:
+                return head.cross_entropy(labels, reduction="none")
+            return self._finish(head, fuses)
+
         with (
-            replacing_loss(model, partial(self._loss, model, extra_losses), is_masked),
-            replacing_forward(model.output_layer, project) if fuses else nullcontext(),
+            replacing_loss(self.core, loss, fuses and masks_padding(self.core)),
+            replacing_forward(layer, partial(self.predictor.instead_of, layer)) if fuses else nullcontext(),
         ):
             return forward(*args, **kwargs)
-
-    def _project(
-        self,
-        model: LanguageModule,
-        ddp: DistributedDataParallel,
-        size: int | None,
-        input_: Tensor,
-        weight: Tensor | None = None,
-        **options: Any,
-    ) -> tuple[Head, Tensor | None]:
-        layer = model.output_layer
-        softcap = softcap_of(layer)
-        used_weight = layer.weight if weight is None else weight
-        head = (LinearHead if softcap is None else _SoftCappedHead)(
-            input_.transpose(0, 1).to(used_weight.dtype),
-            used_weight,
-            None if layer.skip_bias_add else layer.bias,
-            Vocab(size, layer.tp_group),
-            self.options,
-            sequence_dim=1,
-            sequence_parallel=layer.sequence_parallel,
-            new_sink=partial(MainGrad, used_weight, ddp, self._forecasts) if has_main_grad(used_weight) else None,
-            report=self._report,
-        )
-
-        def unfused() -> Head:
-            self._decline("the loss adds a softcap to that of the output layer")
-            logits, _ = type(layer).forward(layer, input_, weight, **options)
-            return self._from_logits(model, logits)
-
-        if softcap is not None:
-            vars(head).update(softcap=softcap, unfused=unfused)
-        return head, layer.bias if layer.skip_bias_add else None
-
-    def _from_logits(self, model: LanguageModule, logits: Tensor) -> Head:
-        whole = logits.shape[-1] == model.vocab_size  # a layer that gathers its output
-        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, None if whole else model.pg_collection.tp))
-
-    def _loss(
-        self, model: LanguageModule, extra_losses: list[int], labels: Tensor, logits: Head | Tensor
-    ) -> Head | Tensor:
-        if isinstance(logits, Head):
-            return logits
-        head = self._from_logits(model, logits)
-        if extra_losses:
-            extra_losses.pop()
-            return head.cross_entropy(labels, reduction="none")
-        return head

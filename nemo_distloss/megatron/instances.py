@@ -1,5 +1,7 @@
 """Everything that we set on an instance of Megatron's or NeMo's. No class or module is ever patched."""
 
+import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,12 +12,13 @@ from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, MegatronOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from nemo_distloss.megatron.moe import MegatronMoe
-from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.megatron.wrappers import is_hybrid, language_model
 
 
 @contextmanager
@@ -45,6 +48,25 @@ def replacing_loss(model: nn.Module, loss: Callable[..., object], masks_padding:
     return _overridden(model, compute_language_model_loss=loss, **({"tokenizer": None} if masks_padding else {}))
 
 
+@contextmanager
+def keeping_depths(model: Any, depths: int, kept: list[Tensor]) -> Iterator[None]:
+    """Inside the block the model puts each MTP depth's hidden states in ``kept``, and takes no loss of them.
+
+    Megatron takes that loss before it calls an ``output_processor``, and no argument stops it. So the model, but none
+    of its layers, gets a config without depths.
+    """
+
+    def keep(_: nn.Module, __: object, hidden_states: Tensor) -> Tensor:
+        main, *kept[:] = hidden_states.chunk(1 + depths)
+        return main
+
+    config = copy.copy(model.config)
+    vars(config)["mtp_num_layers"] = None if is_hybrid(model) else 0
+    block = model.mtp if model.mtp_process else model.decoder  # which passes on those of an earlier stage
+    with block.register_forward_hook(keep), _overridden(model, config=config):
+        yield
+
+
 def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> None:
     """Megatron's schedules tell a model of a step's first micro-batch."""
     if original := getattr(type(model), "set_is_first_microbatch", None):
@@ -60,17 +82,19 @@ def _pass_padding_on(layer: TransformerLayer, _: object, arguments: dict[str, An
     layer.mlp.padding_mask = arguments.get("context_mask")
 
 
-def routing_without(padding_mask: Tensor | None, model: nn.Module) -> AbstractContextManager[None]:
+def routing_without(padding_mask: Tensor, model: nn.Module) -> AbstractContextManager[None]:
     """Inside the block, our MoE layers route none of these ``[batch, positions]``.
 
     Megatron-Core 0.15 has no argument for the mask, so it travels as the decoder's ``context_mask``, which a GPT does
     not use. Being an argument of each layer, it is kept with its micro-batch for a layer that is recomputed.
     """
-    if padding_mask is None:
-        return nullcontext()
     decoder = language_model(model).decoder
     layers = [layer for layer in decoder.layers if isinstance(getattr(layer, "mlp", None), MegatronMoe)]
     if not layers:
+        if any(isinstance(getattr(layer, "mlp", None), BaseMoELayer) for layer in decoder.layers):
+            warnings.warn(
+                "Megatron's own MoE layer takes no padding_mask before 0.16, so it routes padding.", stacklevel=1
+            )
         return nullcontext()
     for layer in layers:
         if layer.recompute_mlp:

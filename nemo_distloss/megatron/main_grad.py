@@ -60,7 +60,6 @@ class MainGrad:
         self.ddp = ddp
         self.trusts_forecasts = not record.has_missed
         self.came_true = record.check
-        self._version = -1  # of the buffer, after forward has added to it
 
     @property
     def buffer(self) -> Tensor:
@@ -71,7 +70,7 @@ class MainGrad:
         guard = guard_of(self.weight) or _BackwardGuard(self.weight, self.ddp)
         guard.waiting.add(self)
         yield
-        self._version = self.buffer._version
+        guard.version = self.buffer._version
 
     def reach_backward(self) -> bool:
         show_ddp_a_gradient(self.weight)
@@ -79,7 +78,7 @@ class MainGrad:
         if guard is None or self not in guard.waiting:
             return False
         # Zeroed behind the guard's back. Megatron's schedules write nothing in between, so they do not wait here.
-        if self.buffer._version != self._version and not self.buffer.any():
+        if self.buffer._version != guard.version and not self.buffer.any():
             guard.hooks.close()
             return False
         guard.waiting.remove(self)
@@ -97,6 +96,7 @@ class _BackwardGuard:
     def __init__(self, weight: Tensor, ddp: DistributedDataParallel) -> None:
         self.weight = weight
         self.waiting: set[MainGrad] = set()
+        self.version = -1  # of the buffer, after forward has last added to it
         self.hooks = ExitStack()
         self.hooks.enter_context(guarding(weight, self, ddp, self._refuse, self.hooks.close))
         self.hooks.callback(register_optimizer_step_pre_hook(self._before_step).remove)

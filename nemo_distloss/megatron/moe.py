@@ -6,20 +6,20 @@ from typing import Any
 import megatron.core
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
-from megatron.core.utils import make_sharded_tensor_for_checkpoint
 from torch import Tensor
 
 from nemo_distloss.distributed.collectives import all_reduce
-from nemo_distloss.distributed.groups import Groups, rank_in, size_of
+from nemo_distloss.distributed.groups import Groups, Kind, rank_in, size_of
 from nemo_distloss.megatron.moe_checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, check_settings
-from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.megatron.wrappers import groups_of, language_model
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
 from nemo_distloss.moe.layer import MoeOutput
@@ -52,12 +52,19 @@ def _experts(config: TransformerConfig, groups: Groups) -> Experts:
 class MegatronMoe(MegatronModule):
     """Takes ``[positions, batch, hidden]``, and joins its auxiliary losses to the step's objective."""
 
-    def __init__(self, config: TransformerConfig, balance_over_dp: bool = False, **_: object) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        balance_over_dp: bool = False,
+        pg_collection: ProcessGroupCollection = None,
+        **_: object,
+    ) -> None:
         super().__init__(config)
         check_settings(config)
         self.layer_number = 1
         self.balance_over_dp = balance_over_dp
-        self.groups = Groups.find()
+        needed: tuple[Kind, ...] = ("tp", "cp", "dp", "dp_cp", "ep", "expert_tp", "expert_dp")
+        self.groups = Groups.find(pg_collection, needed=(*needed, "tp_dp_cp" if balance_over_dp else "tp_cp"))
         count = config.num_moe_experts
         biased = config.moe_router_enable_expert_bias
         self.layer = MoeLayer(
@@ -75,7 +82,8 @@ class MegatronMoe(MegatronModule):
         if config.moe_input_jitter_eps is not None:
             jitter = UniformJitter(config.moe_input_jitter_eps)
             gate.register_forward_pre_hook(lambda module, inputs: jitter(*inputs) if module.training else None)
-        self.shared_experts = _shared_experts(config) if config.moe_shared_expert_intermediate_size else None
+        shares = config.moe_shared_expert_intermediate_size
+        self.shared_experts = _shared_experts(config, pg_collection) if shares else None
         if not config.use_cpu_initialization:
             self.layer.to(torch.cuda.current_device())
         #: Since the last ``moe_metrics``: micro-batches, the two losses, dropped choices, and each expert's load.
@@ -141,19 +149,22 @@ class MegatronMoe(MegatronModule):
         replicated = {"layer.gate.weight": layer.gate.weight}
         if layer.balancer is not None:
             replicated["layer.balancer.expert_bias"] = layer.balancer.expert_bias
+        copy = (0, rank_in(self.groups.tp), rank_in(self.groups.dp_cp))
         for name, tensor in replicated.items():
             key = f"{prefix}router.{name.rpartition('.')[2]}"
-            state[prefix + name] = make_sharded_tensor_for_checkpoint(tensor, key, sharded_offsets)
+            state[prefix + name] = ShardedTensor.from_rank_offsets(
+                key, tensor, *sharded_offsets, replica_id=copy, prepend_axis_num=len(sharded_offsets)
+            )
         if self.shared_experts is not None:
             state |= self.shared_experts.sharded_state_dict(f"{prefix}shared_experts.", sharded_offsets, metadata)
         return state
 
 
-def _shared_experts(config: TransformerConfig) -> MegatronModule:
+def _shared_experts(config: TransformerConfig, groups: ProcessGroupCollection) -> MegatronModule:
     """Megatron's own, which already has the right keys and tensor parallelism."""
     mlp = get_gpt_layer_local_spec(config.num_moe_experts).submodules.mlp
     builder = (mlp.keywords["submodules"] if hasattr(mlp, "keywords") else mlp.submodules).shared_experts
-    options = {"config": config, "pg_collection": ProcessGroupCollection.use_mpu_process_groups()}
+    options = {"config": config, "pg_collection": groups or ProcessGroupCollection.use_mpu_process_groups()}
     if "gate" not in getattr(builder, "params", {}):
         options["gate"] = getattr(config, "moe_shared_expert_gate", False)
     return build_module(builder, **options) if isinstance(builder, ModuleSpec) else builder(**options)
@@ -184,7 +195,7 @@ def moe_metrics(chunks: Sequence[MegatronModule]) -> dict[str, float]:
             if isinstance(layer, MegatronMoe) and layer.totals is not None:
                 table[layer.layer_number - 1] += layer.totals
                 layer.totals = None
-    groups = Groups.find()
+    groups = groups_of(chunks[0], "tp_dp_cp")
     table = all_reduce(all_reduce(table, groups.tp_dp_cp), groups.pp).cpu()
     table = table[table[:, 0] > 0]
     if not len(table):

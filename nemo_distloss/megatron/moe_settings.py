@@ -40,6 +40,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "fp8": (None,),
     "fp4": (None,),
     "overlap_moe_expert_parallel_comm": (False,),
+    "expert_gtp_weight_remat_size": (1, None),
 }
 
 

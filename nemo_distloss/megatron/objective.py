@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 
 import torch
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_distloss._checks import check_values
 from nemo_distloss._numbers import as_divisor
@@ -27,6 +27,7 @@ from nemo_distloss.distributed.groups import Groups, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch import with_boundary_count
+from nemo_distloss.megatron.wrappers import groups_of
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
 # For each term, [sum, count]. A maximum or minimum stands as if every item had that value.
@@ -50,11 +51,14 @@ class Objective:
     Call ``count`` with the step's micro-batches on the last pipeline stage, then give the schedule
     ``partial(objective.loss_func, batch, config=config)``. The step's gradient is then exact in both of
     Megatron's scaling modes.
+
+    Args:
+        model: Whose process groups to use. Without one they are those of ``parallel_state``.
     """
 
     _mtp_is_masked = True
 
-    def __init__(self, loss: Loss) -> None:
+    def __init__(self, loss: Loss, *, model: nn.Module | None = None) -> None:
         if not isinstance(loss, Loss):
             raise TypeError(f"loss must be a nemo_distloss.losses.Loss, got {loss!r}")
         self.loss = loss
@@ -62,19 +66,32 @@ class Objective:
         self.tokens = torch.zeros(())
         self._step: _Step | None = None
         self._groups: Groups | None = None  # those of the last micro-batch
+        self._model = model
+        self._with_depths: Loss | None = None  # set by a step driver that takes over multi-token prediction
         self._warned = False
 
+    @property
+    def _formula(self) -> Loss:
+        return self._with_depths or self.loss
+
+    def _find_groups(self) -> Groups:
+        return Groups.find(needed=("cp", "dp", "dp_cp")) if self._model is None else groups_of(self._model)
+
+    def _micro_batch(self, batch: Batch) -> MicroBatch:
+        return with_boundary_count(batch if isinstance(batch, MicroBatch) else MicroBatch(batch, self._find_groups()))
+
     def _counts(self, batch: Batch, device: torch.device) -> dict[str, Tensor]:
-        counts = sorted(self.loss.counts(batch).items())
+        counts = sorted(self._formula.counts(batch).items())
         return {term: torch.as_tensor(count, device=device, dtype=torch.float64).detach() for term, count in counts}
 
     def _tokens(self, batch: Batch, config: TransformerConfig) -> Tensor:
         """The count that per-token mode is told.
 
         Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
-        every position, and multi-token prediction by those of the mask that it was given.
+        every position, and its own multi-token loss by those of the mask that it was given.
         """
-        if self._mtp_is_masked and getattr(config, "mtp_num_layers", None) and batch.get("loss_mask") is not None:
+        megatron_takes_mtp_loss = getattr(config, "mtp_num_layers", None) and self._with_depths is None
+        if megatron_takes_mtp_loss and self._mtp_is_masked and batch.get("loss_mask") is not None:
             return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
         for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
             if isinstance(tensor := batch.get(key), Tensor):
@@ -85,7 +102,7 @@ class Objective:
         """Count this rank's micro-batches of the coming step. One all-reduce over DP and CP."""
         rows: list[Tensor] = []
         terms: list[str] = []
-        for batch in map(with_boundary_count, map(MicroBatch.of, batches)):
+        for batch in map(self._micro_batch, batches):
             tokens = self._tokens(batch, config)
             counts = self._counts(batch, tokens.device)
             if rows and list(counts) != terms:
@@ -101,18 +118,27 @@ class Objective:
 
     def weight_in_backward(self, term: str, config: TransformerConfig) -> Tensor | None:
         """The gradient that the term's sum will get in the step that was just counted, if it gets one."""
-        if self._step is None or not self.loss.weight(term):
+        if self._step is None or not self._formula.weight(term):
             return None
         undone = self.tokens if getattr(config, "calculate_per_token_loss", False) else self._step.ranks
-        weight = self.loss.weight(term) * undone / as_divisor(self._step.totals[term])
+        weight = self._formula.weight(term) * undone / as_divisor(self._step.totals[term])
         scale_loss = getattr(config, "grad_scale_func", None)
         return weight if scale_loss is None else scale_loss(weight).reshape(())
 
+    def absent_terms(self) -> list[str]:
+        """The terms that are only reported, and of which the step that was just counted has nothing. It is a wait."""
+        totals = {} if self._step is None else self._step.totals
+        counts = torch.stack(list(totals.values())).tolist() if totals else []
+        return [term for term, count in zip(totals, counts, strict=True) if not count and not self.weight(term)]
+
+    def weight(self, term: str) -> float:
+        return self._formula.weight(term)
+
     def _evaluate(self, batch: Batch, output: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], Report]:
         """The weighted sums that are trained on, every count, and the report."""
-        sums = self.loss.terms(batch, output)
+        sums = self._formula.terms(batch, output)
         counts = self._counts(batch, next(iter(sums.values())).device)
-        trained = [term for term in counts if self.loss.weight(term)]
+        trained = [term for term in counts if self._formula.weight(term)]
         if not trained or not set(trained) <= set(sums) <= set(counts):
             raise ValueError(f"terms gave {sorted(sums)} and counts gave {list(counts)}; they must name the same terms")
         report = {}
@@ -125,7 +151,7 @@ class Objective:
                     raise ValueError(f"the term {term!r} is a maximum or minimum, so its weight must be 0")
                 total = torch.where(counts[term] == 0, 0, total * counts[term])
             report[term] = torch.stack([total, counts[term]])
-        return {term: self.loss.weight(term) * sums[term] for term in trained}, counts, report
+        return {term: self._formula.weight(term) * sums[term] for term in trained}, counts, report
 
     def loss_func(self, batch: Batch, output: Any, config: TransformerConfig | None = None) -> tuple[Any, ...]:
         """What the schedule needs for one micro-batch, ending in a report of ``{term: [sum, count]}``.
@@ -134,9 +160,9 @@ class Objective:
         and one term. Otherwise one warning says so.
         """
         step = self._step
-        batch = with_boundary_count(MicroBatch.of(batch))
+        batch = self._micro_batch(batch)
         self._groups = batch.groups
-        with _forecasting(output, batch.forecast):
+        with _forecasting(output, batch.forecasts):
             sums, counts, report = self._evaluate(batch, output)
         per_token = getattr(config, "calculate_per_token_loss", False)
         if step is None:
@@ -200,31 +226,31 @@ class Objective:
     def reduce(self, reports: Sequence[Report]) -> Report:
         """Merge the reports of this rank's micro-batches, then of all DP and CP ranks, with one all-gather."""
         ours = self.merge(reports)
-        everyone = all_gather(torch.stack(list(ours.values()))[None], (self._groups or Groups.find()).dp_cp)
+        everyone = all_gather(torch.stack(list(ours.values()))[None], (self._groups or self._find_groups()).dp_cp)
         return {term: self._merge(term, parts) for term, parts in zip(ours, everyone.unbind(1), strict=True)}
 
     def value(self, totals: Report) -> Tensor:
         """The loss that ``totals``, from ``reduce``, stand for."""
-        sums = {term: weight * total[0] for term, total in totals.items() if (weight := self.loss.weight(term))}
+        sums = {term: weight * total[0] for term, total in totals.items() if (weight := self._formula.weight(term))}
         return _share(sums, {term: total[1] for term, total in totals.items()})
 
     def metrics(self, totals: Report) -> dict[str, float]:
         """The loss, and everything else that it reports."""
         means = {term: total[0] / as_divisor(total[1]) for term, total in totals.items()}
         loss, *values = torch.stack([self.value(totals), *means.values()]).tolist()
-        return {**self.loss.report(dict(zip(means, values, strict=True))), "loss": loss}
+        return {**self._formula.report(dict(zip(means, values, strict=True))), "loss": loss}
 
 
 @contextmanager
-def _forecasting(output: Any, forecast: Forecast) -> Iterator[None]:
-    """Tell the fused head in a model's output, for the length of the block. BERT's comes in a dict or a pair."""
+def _forecasting(output: Any, forecasts: Sequence[Forecast]) -> Iterator[None]:
+    """Tell the fused heads in a model's output, for the length of the block. BERT's comes in a dict or a pair."""
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
-    heads = [part for part in parts if isinstance(part, LinearHead)]
-    for head in heads:
-        head.forecast = forecast
+    heads = [head for part in parts if isinstance(part, LinearHead) for head in (part, *part._depths)]
+    for head, forecast in zip(heads, forecasts, strict=False):
+        vars(head)["forecast"] = forecast
     yield
     for head in heads:
-        head.forecast = Forecast()
+        vars(head)["forecast"] = Forecast()
 
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:

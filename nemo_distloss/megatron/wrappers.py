@@ -1,10 +1,18 @@
-"""Finds the parts of a wrapped Megatron model."""
+"""Finds the parts of a wrapped Megatron model, and its process groups."""
 
+import dataclasses
+import inspect
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import nn
+
+from nemo_distloss.distributed.groups import STEP_GROUPS, Groups, Kind
+
+_FSDP_FLAGS = ("use_megatron_fsdp", "use_custom_fsdp")
+_FSDP_MARKS = ("__fsdp_param__", "_mfsdp_parameter_group", "is_torch_fsdp2_param", "device_mesh")  # on a weight
 
 
 def _wrappers(model: nn.Module | None) -> Iterator[nn.Module]:
@@ -21,3 +29,40 @@ def language_model(model: nn.Module) -> LanguageModule:
 def data_parallel_wrapper(model: nn.Module) -> DistributedDataParallel:
     """Megatron's DDP among the wrappers, or ``None``."""
     return next((part for part in _wrappers(model) if hasattr(type(part), "finish_grad_sync")), None)
+
+
+def _is_fsdp(part: nn.Module) -> bool:
+    is_named_so = any("FullySharded" in kind.__name__ or "FSDP" in kind.__name__ for kind in type(part).__mro__)
+    configs = (getattr(part, name, None) for name in ("ddp_config", "config"))
+    return is_named_so or any(getattr(config, flag, False) for config in configs for flag in _FSDP_FLAGS)
+
+
+def fsdp_wrapper(model: nn.Module) -> nn.Module | None:
+    """Under Megatron's FSDP or torch's, the module that holds all of its hooks. Otherwise ``None``."""
+    core = language_model(model)
+    weight = core.shared_embedding_or_output_weight() if core.share_embeddings_and_output_weights else None
+    weights = [weight, *core.output_layer.parameters()]
+    if any(map(_is_fsdp, _wrappers(model))) or any(hasattr(each, mark) for each in weights for mark in _FSDP_MARKS):
+        wrappers = (part for part in _wrappers(model) if type(part).__module__.startswith(("megatron.", "torch.")))
+        return next(wrappers, core)
+    return None
+
+
+def is_hybrid(core: LanguageModule) -> bool:
+    """By name, because only newer releases have the class."""
+    return any(kind.__name__ == "HybridModel" for kind in type(core).__mro__)
+
+
+def forward_takes(core: LanguageModule, argument: str) -> bool:
+    return argument in inspect.signature(type(core).forward).parameters
+
+
+def groups_of(model: nn.Module, *also_needed: Kind) -> Groups:
+    """The model's own groups. Ask at each step: Megatron-Bridge may give it others for validation."""
+    core = language_model(model)
+    ddp = data_parallel_wrapper(model)
+    of_ddp = SimpleNamespace(dp=getattr(ddp, "dp_group", None), dp_cp=getattr(ddp, "dp_cp_group", None))
+    groups = Groups.find(getattr(core, "pg_collection", None), of_ddp, needed=(*STEP_GROUPS, *also_needed))
+    if groups.cp is None or not is_hybrid(core):
+        return groups
+    return dataclasses.replace(groups, cp_layout=getattr(core.config, "linear_cp_layout", "zigzag"))

@@ -38,12 +38,17 @@ class Attention(nn.Module):
     """Torch's fused attention. Under CP it gathers every rank's keys and values."""
 
     def __init__(
-        self, config: TransformerConfig, attn_mask_type: AttnMaskType, softmax_scale: float | None = None, **_: object
+        self,
+        config: TransformerConfig,
+        attn_mask_type: AttnMaskType,
+        softmax_scale: float | None = None,
+        pg_collection: object = None,
+        **_: object,
     ) -> None:
         super().__init__()
         if config.window_size is not None or getattr(config, "softmax_type", "vanilla") != "vanilla":
             raise ValueError("window_size and softmax_type need Transformer Engine")
-        self.groups = Groups.find()
+        self.groups = Groups.find(pg_collection, needed=("cp",))
         self.causal = attn_mask_type == AttnMaskType.causal
         self.scale = softmax_scale
         self.dropout = config.attention_dropout

@@ -17,6 +17,7 @@ from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction
 from nemo_distloss.megatron.moe import moe_metrics
 from nemo_distloss.megatron.objective import Report
+from nemo_distloss.megatron.settings import check_step_settings
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
 from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
@@ -76,8 +77,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         strategy = trainer.strategy
         if not isinstance(strategy, nl.MegatronStrategy):
             raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
-        if getattr(pl_module.config, "cuda_graph_scope", None) == "full_iteration":
-            raise ValueError("DistLoss counts every step anew, which cuda_graph_scope='full_iteration' cannot replay")
+        check_step_settings(pl_module.config)
         if self.loss is None:
             training = counterpart(pl_module.training_loss_reduction)
             validation = counterpart(pl_module.validation_loss_reduction)
@@ -106,7 +106,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def on_megatron_microbatches_start(self, step: MegatronStep) -> None:
         trainer = step.trainer
-        if trainer.testing or trainer.predicting:
+        if trainer.testing or trainer.predicting:  # the model takes its own loss, that of its MTP depths too
+            self._reductions["validation"].objective._with_depths = None
             return
         stage = "validation" if step.forward_only else "training"
         reduction = self._reductions[stage]

@@ -39,7 +39,7 @@ def _with_options_of(loss: type[Loss], *left_out: str) -> Callable[[_Init], _Ini
 
 
 class _Objective(Objective):
-    _mtp_is_masked = False  # NeMo's models pass no loss mask on, so multi-token prediction covers every position
+    _mtp_is_masked = False  # NeMo's models pass no loss mask on, so Megatron's multi-token loss covers every position
 
 
 class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):

@@ -35,7 +35,7 @@ class DrivenStep:
         # A model's own post_process cannot tell: NeMo's embedding models switch it off.
         is_last_stage = rank_in(groups.pp) == size_of(groups.pp) - 1
         self._last_chunk = step.pipeline[-1] if is_last_stage else None
-        self._driver = StepDriver(reduction.objective, head, step.pipeline[-1].config, groups)
+        self._driver = StepDriver(reduction.objective, head, step.pipeline[-1], step.pipeline[-1].config, groups)
 
     def start(self) -> None:
         """Draw the step's micro-batches for the driver, and put them back for NeMo."""
@@ -69,7 +69,7 @@ class DrivenStep:
         item = next(items)
         copy = self._driver.micro_batch(batch_of(item))  # which the data step may change
         data = iter([(copy, *item[1:]) if isinstance(item, tuple) else copy])
-        with self._driver.head.on(chunk):
+        with self._driver.head_on(chunk):
             output, reduction = self._nemo_forward_step(data, chunk)
         if chunk is self._last_chunk:
             reduction.batch = self._with_lost_keys(reduction.batch, batch_of(item))

@@ -33,7 +33,7 @@ class LinearHead(Head):
 
     Rows are taken with ``sequence_dim`` outermost, so Megatron's ``[sequence, batch, H]`` needs no copy, although
     it arrives transposed. ``sequence_parallel`` gathers that dimension. Under TP, the gradient of ``hidden`` is
-    reduced once in backward.
+    reduced once in backward. With ``wide_logits``, the product of 16-bit factors is not rounded to their dtype.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class LinearHead(Head):
         *,
         sequence_dim: int = 0,
         sequence_parallel: bool = False,
+        wide_logits: bool = False,
         new_sink: Callable[[], GradientSink] | None = None,
         report: Callable[[Plan], None] | None = None,
     ) -> None:
@@ -64,6 +65,7 @@ class LinearHead(Head):
         self.shard = Shard.of(vocab, len(weight))
         self.device = hidden.device
         self.dtype = stat_dtype(self.product_dtype)
+        self.logit_dtype = self.dtype if wide_logits else self.product_dtype
         shape = list(hidden.shape[:-1])
         if sequence_parallel:
             shape[sequence_dim] *= size_of(self.shard.group)
@@ -109,6 +111,7 @@ class LinearHead(Head):
             columns=max(1, -(-self.shard.size // size_of(self.shard.group))),
             hidden_size=self.weight.shape[1],
             dtype=self.product_dtype,
+            logit_dtype=self.logit_dtype,
             device=self.device,
             is_trained=torch.is_grad_enabled() and any(trained),
             is_sum=is_sum,
@@ -117,7 +120,7 @@ class LinearHead(Head):
         plan = make_plan(work, self.options)
         if self.report and work.is_trained and work.rows:
             self.report(plan)
-        return HeadCall(softmax, rows, plan, self.product_dtype, sink)
+        return HeadCall(softmax, rows, plan, self.product_dtype, self.logit_dtype, sink)
 
     def _spread(self, call: HeadCall, summary: Summary) -> Summary:
         return map_summary(lambda field: self._unflatten(call.rows.spread(field)), summary)

@@ -75,11 +75,17 @@ class Workload:
     rows: int  # those of the tokens that are multiplied
     columns: int  # of the widest shard of real columns
     hidden_size: int
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of the products' factors
+    logit_dtype: torch.dtype
     device: torch.device
     is_trained: bool  # backward may follow
     is_sum: bool  # over tokens
     copies_weight_grad: bool  # "chunk" would sum the weight's gradient in an fp32 tensor that is not the gradient
+
+    @property
+    def logit_bytes(self) -> int:
+        """Wide logits also need their gradient in the factors' dtype."""
+        return self.dtype.itemsize + (self.logit_dtype != self.dtype) * self.logit_dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -100,12 +106,12 @@ def spans(count: int, limit: int) -> list[slice]:
 
 def make_plan(work: Workload, options: HeadOptions) -> Plan:
     """Choose the schedule, or raise if the one that was named cannot serve."""
-    row_bytes = round_up(work.columns, ALIGN) * work.dtype.itemsize
+    row_bytes = round_up(work.columns, ALIGN) * work.logit_bytes
     wide_row_bytes = work.hidden_size * stat_dtype(work.dtype).itemsize
     chunk_size = options.chunk_size or _default_chunk_size(row_bytes, work.device)
     chunk_rows = spans(work.rows, chunk_size)[0].stop
     tile = _tile(work, chunk_size)
-    tile_bytes = tile.rows * tile.columns * work.dtype.itemsize
+    tile_bytes = tile.rows * tile.columns * work.logit_bytes
     nbytes = {
         "keep": work.rows * row_bytes,
         "chunk": chunk_rows * row_bytes + work.copies_weight_grad * work.columns * wide_row_bytes,
@@ -147,5 +153,5 @@ def _tile(work: Workload, chunk_size: int) -> Tile:
     narrowest = min(ALIGN, work.columns)
     most_rows = min(_CPU_TILE.rows if on_cpu else _GPU_SLAB_ROWS, limit // narrowest)
     rows = max(1, spans(work.rows, most_rows)[0].stop)
-    columns = min(_CPU_TILE.columns if on_cpu else _GPU_SLAB_BYTES // work.dtype.itemsize // rows, limit // rows)
+    columns = min(_CPU_TILE.columns if on_cpu else _GPU_SLAB_BYTES // work.logit_bytes // rows, limit // rows)
     return Tile(rows, min(work.columns, max(narrowest, columns // ALIGN * ALIGN)))

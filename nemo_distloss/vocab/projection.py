@@ -34,15 +34,24 @@ class Projection:
     Without it, each makes the logits that it needs in one ``tile``'s worth of memory.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, softmax: Softmax, dtype: torch.dtype, tile: Tile) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        softmax: Softmax,
+        dtype: torch.dtype,
+        logit_dtype: torch.dtype,
+        tile: Tile,
+    ) -> None:
         self.spec = softmax.spec
         self.weight = weight[: self.spec.valid].to(dtype)
         self.bias = None if bias is None else bias[: self.spec.valid].to(dtype)
+        self.logit_dtype = logit_dtype
         self.tile = tile
 
     def new_storage(self, rows: int, columns: int | None = None) -> Tensor:
         """Memory for logits, with aligned rows."""
-        return self.weight.new_empty(rows, round_up(columns or self.spec.valid, ALIGN))
+        return self.weight.new_empty(rows, round_up(columns or self.spec.valid, ALIGN), dtype=self.logit_dtype)
 
     def _cut(self, rows: int, stored: Tensor | None) -> tuple[list[slice], list[slice], Tensor]:
         """The blocks, the slabs, and the memory in which each tile replaces the last."""
@@ -56,7 +65,11 @@ class Projection:
         return self.spec._replace(start=self.spec.start + slab.start, valid=slab.stop - slab.start)
 
     def _make_logits(self, hidden: Tensor, slab: slice, out: Tensor) -> None:
-        if self.bias is None:
+        if out.dtype != hidden.dtype:
+            matmul_into(out, hidden, self.weight[slab].T, add=False, unrounded=True)
+            if self.bias is not None:
+                out += self.bias[slab]
+        elif self.bias is None:
             torch.mm(hidden, self.weight[slab].T, out=out)
         else:
             torch.addmm(self.bias[slab], hidden, self.weight[slab].T, out=out)
@@ -88,6 +101,7 @@ class Projection:
                 if stored is None:
                     self._make_logits(hidden[block], slab, tile)
                 ops.row_grad_(tile, labels[block], factors[block], *self._spec(slab))
+                tile = tile.to(hidden.dtype)
                 hidden_grad.add_product(tile, self.weight[slab], first=slab.start == 0, rows=block)
                 weight_grad.add_product(tile.T, hidden[block], first=block.start == 0)
                 if grads.bias is not None:

@@ -51,11 +51,12 @@ class HeadCall:
     softmax: Softmax
     rows: Rows
     plan: Plan
-    dtype: torch.dtype  # of the products
+    dtype: torch.dtype  # of the products' factors
+    logit_dtype: torch.dtype
     sink: GradientSink | None
 
     def projection(self, inputs: Inputs) -> Projection:
-        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, self.plan.tile)
+        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, self.logit_dtype, self.plan.tile)
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:

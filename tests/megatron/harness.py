@@ -2,6 +2,11 @@
 
 import nemo_distloss.megatron  # noqa: F401  # isort: skip
 
+from itertools import pairwise
+from types import SimpleNamespace
+
+import megatron.core
+import pytest
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -13,11 +18,18 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 from nemo_distloss import cpu
-from nemo_distloss.megatron import moe_spec
+from nemo_distloss.megatron import ForwardStep, moe_spec
 from nemo_distloss.megatron.weights import initialise
 from nemo_distloss.models.layers import Attention, Norm
+from tests import dense, dense_models
+from tests.parity import copies, gradients
 
 VOCABULARY, LENGTH = 37, 16
+RELEASE = tuple(map(int, megatron.core.__version__.split(".")[:2]))
+
+
+def since(minor):
+    return pytest.mark.skipif((0, minor) > RELEASE, reason=f"needs Megatron-Core 0.{minor}")
 
 
 def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
@@ -41,24 +53,29 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     return TransformerConfig(**settings)
 
 
-def gpt(config, ours=True, tied=False):
+def layer_spec(config, ours=True):
     layer = get_gpt_layer_local_spec(config.num_moe_experts)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     layer.submodules.self_attention.submodules.core_attention = Attention
     if config.num_moe_experts and ours:
         layer.submodules.mlp = moe_spec()
+    return layer
+
+
+def gpt(config, ours=True, tied=False, **options):
+    layer = layer_spec(config, ours)
     block = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), layer_norm=Norm)
     ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-    mtp = get_gpt_mtp_block_spec(config, block, use_transformer_engine=False) if config.mtp_num_layers else None
+    mtp = get_gpt_mtp_block_spec(config, layer, use_transformer_engine=False) if config.mtp_num_layers else None
     for spec in mtp.layer_specs if mtp else ():
         spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = Norm
-    options = {"position_embedding_type": "rope", "mtp_block_spec": mtp, "share_embeddings_and_output_weights": tied}
+    options |= {"position_embedding_type": "rope", "mtp_block_spec": mtp, "share_embeddings_and_output_weights": tied}
     return GPTModel(config, block, 48, LENGTH, *ends, **options)
 
 
-def gpt_in_ddp(tied=False, ddp=None, **settings):
+def gpt_in_ddp(tied=False, ddp=None, build=gpt, **settings):
     config = start(finalize_model_grads_func=finalize_model_grads, **settings)
-    core = gpt(config, tied=tied).to(config.params_dtype)
+    core = build(config, tied=tied).to(config.params_dtype)
     initialise(core, 1, VOCABULARY)
     ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": True, **(ddp or {})})
     model = DistributedDataParallel(config, ddp, core)
@@ -84,3 +101,51 @@ def text(rows):
     tokens, labels = torch.randint(VOCABULARY, (2, rows, LENGTH), generator=draw)
     mask = torch.rand(rows, LENGTH, generator=draw) < torch.linspace(0, 1, rows)[:, None]
     return {"tokens": tokens, "labels": labels, "loss_mask": mask, "position_ids": torch.arange(LENGTH).repeat(rows, 1)}
+
+
+def micro_batches(batch, size=2):
+    return [
+        {key: value[row : row + size] for key, value in batch.items()} for row in range(0, len(batch["tokens"]), size)
+    ]
+
+
+def trained_on(batches, loss=None, step=None, reads=lambda: True, **settings):
+    """One step of ``ForwardStep`` with the options ``step``. The DP ranks take the micro-batches in turn."""
+    core, model = gpt_in_ddp(**settings)
+    ours = batches[parallel_state.get_data_parallel_rank() :: parallel_state.get_data_parallel_world_size()]
+    step = ForwardStep(loss, vocab_size=VOCABULARY, num_microbatches=len(ours), **(step or {}))
+    reports = run_schedule(step, model, iter(ours) if reads() else None, len(ours), len(ours[0]["tokens"]))
+    metrics = step.objective.metrics(step.objective.reduce(reports)) if reports else {}
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=metrics.get("loss"), metrics=metrics)
+
+
+def sequences_of(batch, boundaries=None):
+    """Each sequence by itself, as a batch of one row. ``boundaries`` has a list for each row."""
+    boundaries = boundaries or [[0, batch["tokens"].shape[1]]] * len(batch["tokens"])
+    return [
+        {key: batch[key][row, None, start:end] for key in ("tokens", "labels", "loss_mask")}
+        for row, ends in enumerate(boundaries)
+        for start, end in pairwise(ends)
+    ]
+
+
+def dense_token_losses(weights, sequence, scale=1):
+    logits = scale * dense_models.llama(weights, sequence["tokens"])[0][..., :VOCABULARY]
+    return dense.cross_entropy(logits, sequence["labels"], reduction="none") * sequence["loss_mask"]
+
+
+def dense_mean(weights, sequences, scale=1):
+    total = sum(dense_token_losses(weights, sequence, scale).sum() for sequence in sequences)
+    return total / sum(sequence["loss_mask"].sum() for sequence in sequences)
+
+
+BOUNDARIES = [[0, 4, 16], [0, 16], [0, 8, 12, 16], [0, 4, 8, 12, 16]]
+
+
+def packed_text():
+    """Four rows, each of which is one packed micro-batch with NeMo's key."""
+    rows = micro_batches(text(4), 1)
+    return [
+        row | {"cu_seqlens": torch.tensor([ends], dtype=torch.int32)}
+        for row, ends in zip(rows, BOUNDARIES, strict=True)
+    ]

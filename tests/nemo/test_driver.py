@@ -3,9 +3,14 @@
 from functools import partial
 
 import pytest
+import torch
+from nemo.collections.llm.gpt.model.base import gpt_data_step
 from torch.utils.data import default_collate
 
+from nemo_distloss.losses import BlendLoss
 from nemo_distloss.nemo.step import data_step
+from tests.megatron.harness import dense_mean, sequences_of
+from tests.megatron.test_multi_token import MTP, depth_means
 from tests.nemo.harness import run, text_samples
 from tests.nemo.test_gpt import distloss, logits_of
 from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
@@ -37,3 +42,17 @@ def test_a_loss_that_looks_ahead(megatron_ranks, layout):
     results = run(megatron_ranks, layout, partial(distloss, Spread()), held_out=text_samples())
     assert_exact(results, lambda weights: dense_spread(logits_of(weights, batch), batch))
     assert results[0].logged["val_loss"] == pytest.approx(results[0].loss, 1e-5)
+
+
+def test_multi_token_prediction_and_a_blend(megatron_ranks):
+    batch = default_collate(text_samples()) | {"dataset_id": torch.arange(8) % 2}
+    settings = {"cp": 2, "mbs": 2, "data_step_fn": partial(gpt_data_step, use_mtp=True), **MTP}
+    loss = partial(distloss, BlendLoss(datasets=2))
+    results = run(megatron_ranks, settings, loss, samples=rows_of(batch), held_out=rows_of(batch))
+    sequences = sequences_of(batch | {"loss_mask": batch["loss_mask"].bool()})
+    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * depth_means(w, sequences)[0].sum())
+    weights = whole(results, "weights")
+    expected = {"mtp_2_loss": depth_means(weights, sequences)[0][1], "lm_loss/1": dense_mean(weights, sequences[1::2])}
+    for name, value in expected.items():
+        assert results[0].logged[name] == pytest.approx(value.item(), 1e-5)
+        assert results[0].logged[f"val_{name}"] == pytest.approx(value.item(), 1e-5)

@@ -3,13 +3,17 @@
 import contextlib
 import json
 import math
+import pkgutil
+import re
 from io import StringIO
+from pathlib import Path
 
 import fiddle
 import nemo_run as run
 import pytest
 from nemo.collections import llm
 from nemo.lightning import io
+from nemo_run.cli.cli_parser import parse_cli_args
 from nemo_run.cli.lazy import LazyEntrypoint
 
 import nemo_distloss.recipes.factories  # noqa: F401  (which registers them)
@@ -17,9 +21,11 @@ from examples import slurm
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss
 from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.losses import BlendLoss
 from tests.nemo.harness import hand_world_to_lightning
 from tests.recipes.harness import assert_names_only_what_is_stored
 
+README = Path(__file__).parents[2] / "README.md"
 SHRUNK = (
     "model.config.num_layers=2 model.config.hidden_size=64 model.config.ffn_hidden_size=64 model.config.seq_length=32 "
     "model.config.num_attention_heads=8 data.seq_length=32 data.global_batch_size=4 trainer.max_steps=2 "
@@ -57,6 +63,35 @@ def test_mixtral_with_our_experts(megatron_ranks, tmp_path):
     assert_names_only_what_is_stored(next(tmp_path.glob("**/*-last")))
 
 
+def callbacks_of(recipe):
+    return [fiddle.get_callable(callback) for callback in recipe.trainer.callbacks or ()]
+
+
+def test_the_readmes_line_works_on_every_stock_recipe():
+    (line,) = re.findall(r"^nemo llm pretrain --factory llama3_8b (\S+)$", README.read_text(), re.MULTILINE)
+    without_callbacks = set()
+    for module in pkgutil.iter_modules(llm.recipes.__path__):
+        for task in ("pretrain", "finetune"):
+            factory = getattr(getattr(llm.recipes, module.name, None), f"{task}_recipe", None)
+            if not hasattr(factory, "wrapped"):  # only those that the command line offers
+                continue
+            try:
+                recipe = factory()
+            except NotImplementedError:
+                continue
+            before = callbacks_of(recipe)
+            without_callbacks |= set() if before else {module.name}
+            assert callbacks_of(parse_cli_args(recipe, [line])) == [*before, DistLoss]
+            assert type(recipe.trainer.callbacks[-1]) is run.Config
+            print("recipe", module.name, task)
+    assert without_callbacks >= {"llama3_8b_16k", "llama3_8b_64k", "llama3_8b_128k", "llama3_70b_16k"}
+
+
+def test_a_blend_on_the_command_line():
+    callback = parsed(llm.pretrain, "llama3_8b", "trainer.callbacks+=distloss(datasets=3)").trainer.callbacks[-1]
+    assert fiddle.build(callback).loss.objective.loss == BlendLoss(datasets=3)
+
+
 def test_an_override_can_take_the_loss_away():
     recipe = parsed(llm.pretrain, "distloss_gpt", "trainer.callbacks[0].loss=None")
     assert recipe.trainer.callbacks[0].loss is None
@@ -80,8 +115,8 @@ def with_printed_text(function, *args):
 
 
 def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
-    words = "trainer.callbacks+=[distloss(schedule=chunk,chunk_size=8)]"
-    logged, printed = megatron_ranks(1, with_printed_text, pretrain, "llama3_8b", words, tmp_path)[0]
+    words = "trainer.callbacks+=distloss(schedule=chunk,chunk_size=8)"
+    logged, printed = megatron_ranks(1, with_printed_text, pretrain, "llama3_8b_16k", words, tmp_path)[0]
     assert printed.count("The fused head uses schedule='chunk'") == 1
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)  # of the real vocabulary, not the padded 384
     for name in ("training", "validation"):

@@ -1,0 +1,110 @@
+"""What the training loops of Megatron-LM and Megatron-Bridge expect of a forward step, besides the loss."""
+
+import inspect
+import sys
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.rerun_state_machine import get_rerun_state_machine
+
+from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.sequences import packed_boundaries
+from nemo_distloss.megatron.objective import Objective, Report
+
+
+class Loop:
+    """A program's own loop over Megatron-Core's schedules, which expects nothing."""
+
+    logs_reports = False
+
+    def read(self, data_iterator: Iterator[Batch]) -> Batch:
+        return next(data_iterator)
+
+    def count_work(self, batch: MicroBatch) -> None:
+        """Tell the loop's FLOP count of a training micro-batch, once on each pipeline rank."""
+
+    def checked(self, report: Report, objective: Objective, trains: bool, absent: Collection[str]) -> Report:
+        """Check one micro-batch's report, and return it as the loop is to get it."""
+        return report
+
+
+class _StockLoop(Loop):
+    """Both stacks check each micro-batch's loss, add up the reports, and log every key."""
+
+    logs_reports = True
+    check_for_nan: bool
+    checks: Any  # their RerunStateMachineConfig, or the flags that it is made from
+
+    def _validate(self, loss: torch.Tensor) -> None:
+        machine = get_rerun_state_machine()
+        validate = partial(machine.validate_result, result=loss, tolerance=0.0)
+        if self.check_for_nan:
+            validate(rejection_func=torch.isnan, message="found NaN in local forward loss calculation", fatal=True)
+            validate(rejection_func=torch.isinf, message="found Inf in local forward loss calculation", fatal=True)
+        if self.checks.check_for_spiky_loss:
+            threshold = getattr(self.checks, "spiky_loss_factor", 10.0)
+            is_spike = partial(machine.is_unexpectedly_large, threshold=threshold, context="loss")
+            validate(rejection_func=is_spike, message="Spiky loss", fatal=False)
+
+    def checked(self, report: Report, objective: Objective, trains: bool, absent: Collection[str]) -> Report:
+        trained = [term for term in report if objective.weight(term)]
+        self._validate(torch.stack([objective.weight(term) * report[term][0] for term in trained]).sum())
+        others = [term for term in report if term not in trained and term not in absent]
+        if not trains:  # validation prints a perplexity for every key
+            others = [term for term in others if "loss" in term]
+        return {term.replace("_loss", " loss", 1): report[term] for term in (*trained, *others)}
+
+
+class _MegatronLm(_StockLoop):
+    def __init__(self, arguments: Any, run: Any) -> None:
+        """Older releases have no config of the run, and only the flags."""
+        self.checks = arguments if run is None else run.rerun_state_machine
+        self.check_for_nan = (
+            arguments.check_for_nan_in_loss_and_grad if run is None else self.checks.check_for_nan_in_loss
+        )
+        stored_teacher = getattr(getattr(run, "offline_distillation", None), "student_load", None)
+        if stored_teacher is not None or getattr(run, "distillation", None) is not None:
+            raise ValueError("Megatron-LM's distillation is part of its own loss function, which ForwardStep replaces")
+
+    def count_work(self, batch: MicroBatch) -> None:
+        update = getattr(sys.modules["megatron.training.training"], "update_seqlen_stats_from_cu_seqlens", None)
+        if update is not None:
+            update(packed_boundaries(batch, padded=False))
+
+
+class _Bridge(_StockLoop):
+    def __init__(self, state: Any) -> None:
+        self.state = state
+        self.checks = state.cfg.rerun_state_machine
+        self.check_for_nan = self.checks.check_for_nan_in_loss
+
+    def read(self, data_iterator: Iterator[Batch]) -> Batch:
+        batch = next(data_iterator)
+        skips_mask = getattr(self.state.cfg.dataset, "skip_getting_attention_mask_from_dataset", True)
+        return {**batch, "attention_mask": None} if skips_mask else batch
+
+    def count_work(self, batch: MicroBatch) -> None:
+        counting = sys.modules.get("megatron.bridge.training.utils.flop_utils")
+        tokens = batch.get("labels") if batch.get("tokens") is None else batch["tokens"]
+        if tokens is None or not hasattr(counting, "accumulate_flops_metadata"):  # older releases count by themselves
+            return
+        ranks = size_of(batch.groups.cp)
+        accumulate = vars(counting)["accumulate_flops_metadata"]
+        known = inspect.signature(accumulate).parameters
+        sizes = {"config_seq_len": tokens.shape[1] * ranks, "context_parallel_size": ranks}
+        sizes = {name: size for name, size in sizes.items() if name in known}
+        accumulate(self.state, tokens, cu_seqlens=packed_boundaries(batch, padded=False), **sizes)
+
+
+def running_loop(bridge_state: Any) -> Loop:
+    """Bridge passes its state to the forward step. Megatron-LM keeps its own in a module."""
+    if bridge_state is not None:
+        return _Bridge(bridge_state)
+    variables = sys.modules.get("megatron.training.global_vars")
+    arguments = getattr(variables, "_GLOBAL_ARGS", None)  # its getters assert
+    if arguments is None or "megatron.training.training" not in sys.modules:
+        return Loop()
+    return _MegatronLm(arguments, getattr(variables, "_GLOBAL_RUN_CONFIG", None))

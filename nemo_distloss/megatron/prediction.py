@@ -1,0 +1,117 @@
+"""Turns a model's final hidden states into a ``Head``, with or without running its output layer."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from torch import Tensor, nn
+
+from nemo_distloss.kernels.interface import Summary
+from nemo_distloss.megatron.main_grad import ForecastRecord, MainGrad, has_main_grad
+from nemo_distloss.megatron.output_layer import masks_padding, output_scale, softcap_of
+from nemo_distloss.megatron.wrappers import data_parallel_wrapper, language_model
+from nemo_distloss.vocab.formula import SumFormula
+from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.head import Head, LogitsHead
+from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.plan import HeadOptions, Plan
+from nemo_distloss.vocab.softmax import Softmax
+
+
+class _SoftCappedHead(LinearHead):
+    """For a layer that caps its logits. The kernels apply one cap, so a loss that adds another gets the logits."""
+
+    softcap: float
+    unfused: Callable[[], Head]
+
+    def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
+        if softmax.softcap is not None:
+            return self.unfused()._summarize(labels, softmax)
+        return super()._summarize(labels, dataclasses.replace(softmax, softcap=self.softcap))
+
+    def _sum(
+        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
+    ) -> tuple[Tensor, Summary]:
+        if softmax.softcap is not None:
+            return self.unfused()._sum(formula, labels, softmax, per_token)
+        return super()._sum(formula, labels, dataclasses.replace(softmax, softcap=self.softcap), per_token)
+
+
+@dataclass
+class Predictor:
+    """Hidden states and logits are Megatron's ``[positions, batch, ...]``."""
+
+    model: nn.Module  # with its wrappers
+    vocab_size: int | None
+    options: HeadOptions
+    forecasts: ForecastRecord
+    report: Callable[[Plan], None]
+    decline: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self.core: LanguageModule = language_model(self.model)
+        self._fused_size = self.vocab_size
+        if masks_padding(self.core):  # the head leaves those columns out instead
+            self._fused_size = min(self.vocab_size or self.core.vocab_size, self.core.tokenizer.vocab_size)
+
+    def predict(self, hidden: Tensor, weight: Tensor | None, fuses: bool) -> Head:
+        """Either way the output layer's pre-hooks run, in which DDP waits for the weight."""
+        layer = self.core.output_layer
+        if not fuses:
+            logits, _ = layer(hidden, weight=weight)
+            scale = output_scale(self.core)
+            return self.from_logits(logits if scale == 1 else logits * scale)
+        stand_in = copy.copy(layer)  # it shares the layer's parameters and hooks
+        stand_in.forward = partial(self.instead_of, stand_in)
+        return stand_in(hidden, weight=weight)[0]
+
+    def instead_of(
+        self, layer: nn.Module, input_: Tensor, weight: Tensor | None = None, **options: Any
+    ) -> tuple[Head, Tensor | None]:
+        """What the output layer's ``forward`` returns, with a fused head for the logits."""
+        output: Any = layer
+        softcap = softcap_of(layer)
+        used_weight = output.weight if weight is None else weight
+        hidden = input_.transpose(0, 1).to(used_weight.dtype)
+        if (scale := output_scale(self.core)) != 1:  # such a layer has neither a bias nor a cap
+            hidden = hidden * scale
+        sink = partial(MainGrad, used_weight, data_parallel_wrapper(self.model), self.forecasts)
+        head = (LinearHead if softcap is None else _SoftCappedHead)(
+            hidden,
+            used_weight,
+            None if output.skip_bias_add else output.bias,
+            Vocab(self._fused_size, output.tp_group),
+            self.options,
+            sequence_dim=1,
+            sequence_parallel=output.sequence_parallel,
+            wide_logits=getattr(layer, "output_dtype", None) == torch.float32,
+            new_sink=sink if has_main_grad(used_weight) else None,
+            report=self.report,
+        )
+
+        def unfused() -> Head:
+            self.decline("the loss adds a softcap to that of the output layer")
+            logits, _ = type(layer).forward(layer, input_, weight, **options)
+            return self.from_logits(logits)
+
+        if softcap is not None:
+            vars(head).update(softcap=softcap, unfused=unfused)
+        return head, output.bias if output.skip_bias_add else None
+
+    def from_logits(self, logits: Tensor) -> LogitsHead:
+        whole = logits.shape[-1] == self.core.vocab_size  # a layer that gathers its output
+        group = None if whole else self.core.pg_collection.tp
+        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, group))
+
+    def predict_depths(self, depths: Sequence[Tensor], fuses: bool) -> list[Head]:
+        """The heads of multi-token prediction, which share the model's output layer."""
+        core = self.core
+        weight = core.shared_embedding_or_output_weight() if core.share_embeddings_and_output_weights else None
+        if getattr(core.config, "mtp_detach_heads", False):
+            weight = (core.output_layer.weight if weight is None else weight).detach()
+        return [self.predict(hidden, weight, fuses) for hidden in depths]

@@ -1,0 +1,180 @@
+"""Each stack's batches: who reads them, how they are packed and padded, and the dataset that they come from."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.megatron.harness import (
+    BOUNDARIES,
+    LENGTH,
+    RELEASE,
+    dense_mean,
+    dense_token_losses,
+    gpt,
+    micro_batches,
+    packed_text,
+    sequences_of,
+    since,
+    text,
+    trained_on,
+)
+
+# isort: split
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+
+from nemo_distloss import Head
+from nemo_distloss.losses import BlendLoss, MaskedTokenLoss, sequence_sums
+from nemo_distloss.losses.batch import MicroBatch
+from nemo_distloss.megatron.packing import as_one_row
+from tests.dense import assert_near
+from tests.parity import assert_exact, layout_id, whole
+
+SEQUENCES = sequences_of(text(4), BOUNDARIES)
+
+
+def spelt(padded, unpadded=None, flat=False):
+    """The packed rows under other keys. Without its padding, each sequence is one token shorter."""
+    batches = packed_text()
+    for batch in batches:
+        ends = batch.pop("cu_seqlens")[0 if flat else slice(None)]
+        batch[padded] = ends
+        if unpadded:
+            batch[unpadded] = ends - torch.arange(ends.shape[-1], dtype=torch.int32)
+    return batches
+
+
+def as_megatron_lm_packs(rows=2, **more):
+    filled = [ends + [LENGTH] * (LENGTH + 1 - len(ends)) for ends in BOUNDARIES]
+    packing = {"cu_seqlens": torch.tensor(filled, dtype=torch.int32), "max_seqlen": torch.tensor([12, 16, 8, 4])}
+    return micro_batches(text(4) | packing | more, rows)
+
+
+def on_the_first_tp_rank():
+    return parallel_state.get_tensor_model_parallel_rank() == 0
+
+
+def mean_over_sequences(weights):
+    counted = [sequence for sequence in SEQUENCES if sequence["loss_mask"].any()]
+    return sum(dense_mean(weights, [sequence]) for sequence in counted) / len(counted)
+
+
+@pytest.mark.parametrize(
+    ("batches", "layout"),
+    [
+        (spelt("cu_seqlens_q"), {}),
+        (spelt("cu_seqlens_q_padded", "cu_seqlens_q", flat=True), {"cp": 2}),
+        (spelt("cu_seqlens_padded", "cu_seqlens"), {"cp": 2}),
+        (as_megatron_lm_packs(), {"cp": 2}),
+        (as_megatron_lm_packs(), {"pp": 2, "deallocate_pipeline_outputs": True}),
+        (as_megatron_lm_packs(1), {"tp": 2, "reads": on_the_first_tp_rank}),
+        (spelt("cu_seqlens_q"), {"step": {"get_batch": next}}),
+    ],
+    ids=["Bridge", "Bridge, padded", "Megatron-LM, padded", "two rows", "two rows, pp", "one reader", "own get_batch"],
+)
+def test_packed_sequences_never_meet(megatron_ranks, batches, layout):
+    results = megatron_ranks(2, trained_on, batches, MaskedTokenLoss(average="sequence"), **layout)[::-1]
+    assert_exact(results, mean_over_sequences)
+
+
+def test_a_batch_may_bring_its_packed_seq_params():
+    parameters = PackedSeqParams(cu_seqlens_q=torch.tensor([0, 1, 3]), cu_seqlens_q_padded=torch.tensor([0, 2, 5]))
+    assert sequence_sums(torch.ones(1, 5), {"packed_seq_params": parameters}).tolist() == [2, 3]
+
+
+def test_rows_whose_boundaries_fall_short_are_refused():
+    batch = text(2) | {"cu_seqlens": torch.tensor([[0, 4, 16], [0, 4, 9]])}
+    with pytest.raises(ValueError, match=r"cu_seqlens must rise from 0 to 16 in each of the 2 rows.*\[16, 9\]"):
+        as_one_row(MicroBatch(batch))
+
+
+def test_one_rank_reads_for_its_tp_group(megatron_ranks):
+    causal = torch.ones(8, 1, LENGTH, LENGTH).triu(1).bool()
+    batches = [batch | {"note": "text"} for batch in micro_batches(text(8) | {"attention_mask": causal})]
+    results = megatron_ranks(4, trained_on, batches, tp=2, pp=2, reads=on_the_first_tp_rank)[::-1]
+    assert_exact(results, lambda weights: dense_mean(weights, sequences_of(text(8))))
+
+
+def without_a_reader():
+    with pytest.raises(ValueError, match="needs data, and the data iterator of its first TP rank is None"):
+        trained_on(micro_batches(text(2)), tp=2, reads=lambda: not on_the_first_tp_rank())
+
+
+def test_a_stage_that_lacks_its_data_says_so_on_every_rank(megatron_ranks):
+    megatron_ranks(2, without_a_reader)
+
+
+def gradients_with_other_padding(**settings):
+    padding = (torch.arange(LENGTH) >= LENGTH - 5).repeat(4, 1)
+    found = []
+    for filler in (0, 1):
+        batch = text(4) | {"loss_mask": ~padding, "padding_mask": padding}
+        batch["tokens"] = batch["tokens"].masked_fill(padding, filler)
+        result = trained_on([batch], num_moe_experts=4, moe_aux_loss_coeff=0.5, **settings)
+        found.append(torch.cat([piece.data.flatten() for piece in result.grads]))
+    assert_near(*found)
+
+
+@pytest.mark.parametrize("ours", [True, pytest.param(False, marks=since(16))], ids=["our layer", "Megatron's"])
+def test_padding_reaches_no_router_on_any_stage(megatron_ranks, ours):
+    megatron_ranks(4, gradients_with_other_padding, tp=2, pp=2, build=partial(gpt, ours=ours))
+
+
+def routing_padding():
+    batch = text(2) | {"padding_mask": torch.zeros(2, LENGTH, dtype=torch.bool)}
+    with pytest.warns(UserWarning, match="takes no padding_mask before 0.16"):
+        trained_on([batch], num_moe_experts=4, build=partial(gpt, ours=False))
+
+
+@pytest.mark.skipif(RELEASE >= (0, 16), reason="the layer takes the mask")
+def test_a_layer_that_cannot_take_the_mask_is_named(megatron_ranks):
+    megatron_ranks(1, routing_padding)
+
+
+ROW_IDS = torch.tensor([2, 0, 2, 0])
+SEQUENCE_IDS = [[2, 0], [0], [2, 2, 0], [0, 2, 0, 2]]
+TOKEN_IDS = 2 * (torch.arange(4 * LENGTH).view(4, LENGTH) % 3 == 0)
+BY_SEQUENCE = [row | {"dataset_id": torch.tensor(ids)} for row, ids in zip(packed_text(), SEQUENCE_IDS, strict=True)]
+BLENDS = {
+    "row": (micro_batches(text(4) | {"dataset_id": ROW_IDS}), None, ROW_IDS[:, None].expand(4, LENGTH)),
+    "token": (micro_batches(text(4) | {"dataset_id": TOKEN_IDS}), None, TOKEN_IDS),
+    "packed row": (as_megatron_lm_packs(dataset_id=ROW_IDS), BOUNDARIES, ROW_IDS[:, None].expand(4, LENGTH)),
+    "packed sequence": (
+        BY_SEQUENCE,
+        BOUNDARIES,
+        torch.cat([row["dataset_id"].repeat_interleave(row["cu_seqlens"][0].diff()) for row in BY_SEQUENCE]),
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", [{}, {"cp": 2}], ids=layout_id)
+@pytest.mark.parametrize(("batches", "boundaries", "ids"), BLENDS.values(), ids=BLENDS)
+def test_a_loss_for_each_dataset(megatron_ranks, batches, boundaries, ids, layout):
+    results = megatron_ranks(2, trained_on, batches, BlendLoss(datasets=["web", "unused", "code"]), **layout)
+    sequences = sequences_of(text(4), boundaries)
+    assert_exact(results, lambda weights: dense_mean(weights, sequences))
+    losses = torch.cat([dense_token_losses(whole(results, "weights"), sequence)[0] for sequence in sequences])
+    for name, number in {"web": 0, "code": 2}.items():
+        expected = losses[(ids.flatten() == number) & text(4)["loss_mask"].flatten()].mean()
+        assert results[0].metrics[f"lm_loss/{name}"] == pytest.approx(expected.item(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ids", "problem"),
+    [
+        (None, "needs 'dataset_id' in the batch"),
+        (torch.tensor([0, 2]), r"dataset_id must be in \[0, 2\), as there are so many datasets, got 2"),
+        (torch.tensor([0, 1, 1]), r"dataset_id must have shape \(2,\), for each sequence, or \(2, 16\)"),
+        (torch.zeros(2), "dataset_id must be an integer tensor"),
+    ],
+)
+def test_a_bad_dataset_id(ids, problem):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        BlendLoss(datasets=2).terms(text(2) | {"dataset_id": ids}, Head.from_logits(torch.zeros(2, LENGTH, 37)))
+
+
+@pytest.mark.parametrize("datasets", [0, "web", [], ["web", "web"]])
+def test_bad_datasets(datasets):
+    with pytest.raises(ValueError, match="datasets must be"):
+        BlendLoss(datasets=datasets)

@@ -1,0 +1,136 @@
+"""Multi-token prediction: each depth is a term with its own count."""
+
+import random
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+from tests.megatron.harness import (
+    BOUNDARIES,
+    VOCABULARY,
+    dense_mean,
+    gpt_in_ddp,
+    micro_batches,
+    packed_text,
+    run_schedule,
+    sequences_of,
+    since,
+    text,
+    trained_on,
+)
+
+# isort: split
+from nemo_distloss.losses.multi_token import later_targets
+from nemo_distloss.megatron import ForwardStep, FusedHead
+from tests import dense, dense_models
+from tests.parity import SCHEDULES, assert_exact, layout_id, whole
+
+MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.6}
+
+
+def depth_means(weights, sequences):
+    """Each depth's mean loss, acceptance rate and count."""
+    totals = torch.zeros(2, 3, dtype=torch.float64)
+    for sequence in sequences:
+        for depth, logits in enumerate(dense_models.multi_token_logits(weights, sequence["tokens"], 2)):
+            labels, mask = (sequence[key][:, depth + 1 :] for key in ("labels", "loss_mask"))
+            logits = logits[..., :VOCABULARY]
+            losses = dense.cross_entropy(logits, labels, reduction="none")
+            totals[depth] += torch.stack([losses, 100.0 * (logits.argmax(-1) == labels), 1 + 0 * losses])[:, mask].sum(
+                1
+            )
+    return totals[:, 0] / totals[:, 2].detach(), totals[:, 1] / totals[:, 2], totals[:, 2].detach()
+
+
+def assert_matches(results, sequences):
+    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * depth_means(w, sequences)[0].sum())
+    losses, rates, _ = depth_means(whole(results, "weights"), sequences)
+    for depth in (1, 2):
+        assert results[0].metrics[f"mtp_{depth}_loss"] == pytest.approx(losses[depth - 1].item(), 1e-5)
+        assert results[0].metrics[f"mtp_{depth}_acceptance_rate"] == pytest.approx(rates[depth - 1].item(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layout", "step"),
+    [
+        ({"ddp": {"overlap_grad_reduce": True}}, SCHEDULES["chunk"]),
+        ({"tp": 2, "tied": True}, SCHEDULES["chunk"]),
+        ({"tp": 2}, {"fused_head": False}),
+        ({"cp": 2}, SCHEDULES["keep"]),
+        ({"cp": 2, "calculate_per_token_loss": True}, SCHEDULES["chunk"]),
+        ({"pp": 2}, SCHEDULES["recompute"]),
+    ],
+    ids=layout_id,
+)
+def test_the_gradient_is_exact(megatron_ranks, layout, step):
+    results = megatron_ranks(2, trained_on, micro_batches(text(8)), step=step, **MTP, **layout)[::-1]
+    assert_matches(results, sequences_of(text(8)))
+
+
+@since(16)  # before that, Megatron's own MTP layer refuses them
+@pytest.mark.parametrize("layout", [{}, {"cp": 2}], ids=layout_id)
+def test_no_depth_looks_into_the_next_packed_sequence(megatron_ranks, layout):
+    results = megatron_ranks(2, trained_on, packed_text(), step={"fused_head": True}, **MTP, **layout)
+    assert_matches(results, sequences_of(text(4), BOUNDARIES))
+
+
+@since(21)
+def test_depths_can_be_weighted_and_divided_by_the_main_tokens(megatron_ranks):
+    settings = {"mtp_ce_loss_weight": 0.5, "mtp_normalize_loss_by_main_tokens": True, "calculate_per_token_loss": True}
+    results = megatron_ranks(2, trained_on, micro_batches(text(8)), **MTP, **settings)
+    sequences = sequences_of(text(8))
+
+    def objective(weights):
+        losses, _, counts = depth_means(weights, sequences)
+        return dense_mean(weights, sequences) + 0.15 * (losses * counts).sum() / text(8)["loss_mask"].sum()
+
+    assert_exact(results, objective)
+
+
+@since(21)
+def test_detached_heads_train_nothing_but_themselves(megatron_ranks):
+    results = megatron_ranks(1, trained_on, micro_batches(text(4)), mtp_detach_heads=True, **MTP)
+    sequences = sequences_of(text(4))
+
+    def objective(weights):
+        detached = {key: value if key.startswith("mtp.") else value.detach() for key, value in weights.items()}
+        return dense_mean(weights, sequences) + 0.3 * depth_means(detached, sequences)[0].sum()
+
+    assert_exact(results, objective)
+
+
+def left_to_megatron(**settings):
+    """Outside a step driver, and under a setting that we do not implement, the depths still learn."""
+    core, model = gpt_in_ddp(**MTP, **settings)
+    batch = text(2)
+    if settings:
+        with pytest.raises(ValueError, match="keeps Megatron's own loss"):
+            run_schedule(ForwardStep(fused_head=True, num_microbatches=1), model, iter([batch]), 1, 2)
+        assert "mtp_1_loss" not in run_schedule(ForwardStep(num_microbatches=1), model, iter([batch]), 1, 2)[0]
+    else:
+        with FusedHead(VOCABULARY).on(model):
+            head = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+        head.cross_entropy(batch["labels"]).backward()
+    assert all(parameter.main_grad.any() for parameter in core.mtp.parameters())
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"mtp_kl_loss_weight": 0.5}, marks=since(21))], ids=layout_id)
+def test_megatrons_own_loss_is_never_dropped(megatron_ranks, settings):
+    megatron_ranks(1, left_to_megatron, **settings)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_later_targets(seed):
+    draw = random.Random(seed)
+    boundaries = [0, *accumulate(draw.choices(range(5), k=4), initial=1)]
+    labels = torch.tensor([draw.choices([-100, *range(9)], k=boundaries[-1])])
+    mask = torch.rand(labels.shape).double()
+    found, weights = later_targets({"labels": labels, "loss_mask": mask, "cu_seqlens": torch.tensor(boundaries)}, 3)
+    expected = torch.zeros_like(weights)
+    for start, end in pairwise(boundaries):
+        for position in range(start, end):
+            for depth, target in enumerate(range(position + 1, min(end, position + 4))):
+                expected[depth, 0, position] = mask[0, target] * (labels[0, target] != -100)
+                assert found[depth, 0, position] == labels[0, target]
+    assert torch.equal(weights, expected)

@@ -1,0 +1,131 @@
+"""What a model does with its output layer, and how the head follows it."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from tests.megatron.harness import (
+    VOCABULARY,
+    dense_mean,
+    gpt,
+    gpt_in_ddp,
+    micro_batches,
+    run_schedule,
+    sequences_of,
+    since,
+    start,
+    text,
+    trained_on,
+)
+
+# isort: split
+from nemo_distloss.megatron import ForwardStep, FusedHead
+from nemo_distloss.megatron.weights import initialise
+from nemo_distloss.vocab.linear_head import LinearHead
+from tests import dense
+from tests.dense import assert_near, leaf
+from tests.parity import SCHEDULES, assert_exact
+
+
+def call(model, batch, **options):
+    return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], **options)
+
+
+def seen_during_forward():
+    core, model = gpt_in_ddp()
+    seen = []
+
+    def look(*_):
+        seen.append((set(vars(core)), set(vars(core.output_layer)), len(core._forward_pre_hooks)))
+
+    core.decoder.register_forward_pre_hook(look)
+    call(model, text(2))
+    run_schedule(ForwardStep(fused_head=True, num_microbatches=1), model, iter([text(2)]), 1, 2)
+    with FusedHead(fused=True).on(model):
+        assert isinstance(call(model, text(2)), LinearHead)
+        assert model(text(2)["tokens"], text(2)["position_ids"], None).shape[-1] == 48
+        with pytest.raises(ValueError, match="given labels and an output_processor"):
+            call(model, text(2), output_processor=print)
+    plain, stepping, inside, _ = seen
+    added = {"modules_with_is_first_microbatch"}  # by Megatron's schedule
+    assert (stepping[0] - added, *stepping[1:]) == plain
+    assert (inside[0] - added, inside[1]) == plain[:2]
+
+
+@since(18)
+def test_the_head_goes_in_as_the_output_processor(megatron_ranks):
+    megatron_ranks(1, seen_during_forward)
+
+
+@since(18)
+@pytest.mark.parametrize("fused", [True, False])
+def test_mups_output_scale(megatron_ranks, fused):
+    settings = {"use_mup": True, "mup_output_mult": 0.25, "mup_attn_scale_power": 0.5, "tp": 2}
+    results = megatron_ranks(2, trained_on, micro_batches(text(4)), step={"fused_head": fused}, **settings)
+    assert_exact(results, lambda weights: dense_mean(weights, sequences_of(text(4)), scale=0.25))
+
+
+def with_fp32_logits(options):
+    """Logits of about 50, where bf16 has steps of 0.25."""
+    core = gpt(start(bf16=True, params_dtype=torch.bfloat16)).bfloat16()
+    core.output_layer.output_dtype = torch.float32  # as GPTModel's logit_dtype does, in the releases that have it
+    torch.nn.init.normal_(core.output_layer.weight, std=6)
+    batch = text(2)
+    with FusedHead(VOCABULARY, True, **options).on(core):
+        head = call(core, batch)
+    loss = head.cross_entropy(batch["labels"])
+    hidden, weight = leaf(head.hidden, torch.float64), leaf(head.weight, torch.float64)
+    expected = dense.cross_entropy((hidden @ weight.T)[..., :VOCABULARY], batch["labels"])
+    assert loss.item() == pytest.approx(expected.item(), 1e-6)
+    grads = torch.autograd.grad(loss, [head.hidden, head.weight]), torch.autograd.grad(expected, [hidden, weight])
+    for found, wanted in zip(*grads, strict=True):
+        assert (found - wanted).norm() < 4e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize("options", SCHEDULES.values(), ids=SCHEDULES)
+def test_fp32_logits_are_not_rounded(megatron_ranks, options):
+    megatron_ranks(1, with_fp32_logits, options)
+
+
+def marked_as_fsdp():
+    for mark in (
+        lambda core, model: setattr(model.ddp_config, "use_megatron_fsdp", True),
+        lambda core, model: setattr(core.output_layer.weight, "__fsdp_param__", True),
+    ):
+        core, model = gpt_in_ddp()
+        mark(core, model)
+        with pytest.raises(ValueError, match="FSDP frees the weight"), FusedHead(fused=True).on(model):
+            call(model, text(2))
+        outputs = []
+        core.register_forward_hook(lambda *arguments, outputs=outputs: outputs.append(arguments[-1]))
+        with FusedHead().on(model):
+            assert call(model, text(2)).logits is outputs[0]  # which is where FSDP hooks its backward pass
+
+
+def test_fsdp_is_found_where_it_is_set(megatron_ranks):
+    megatron_ranks(1, marked_as_fsdp)
+
+
+def under_torchs_fsdp(shards):
+    core = gpt(start())
+    initialise(core, 1, VOCABULARY)
+    if shards:
+        shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+        for module in (*core.decoder.layers, core):
+            shard(module)
+    ours = micro_batches(text(8))[dist.get_rank() :: dist.get_world_size()]
+    step, batches = ForwardStep(vocab_size=VOCABULARY, num_microbatches=len(ours)), iter(ours)
+    for _ in ours:
+        output, loss_func = step(batches, core)
+        (loss_func(output)[0] / len(ours)).backward()
+    grads = [each.grad.full_tensor() if shards else each.grad for each in core.parameters()]
+    return SimpleNamespace(grad=torch.cat([grad.flatten() for grad in grads]))
+
+
+def test_the_gradient_under_torchs_fsdp_is_that_of_one_rank(megatron_ranks):
+    assert_near(megatron_ranks(2, under_torchs_fsdp, True)[0].grad, megatron_ranks(1, under_torchs_fsdp, False)[0].grad)

@@ -1,0 +1,211 @@
+"""``ForwardStep()`` in Megatron-LM's own ``pretrain``."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import TestCase
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from examples import megatron_lm as example
+from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
+from tests.megatron.test_multi_token import depth_means
+from tests.stacks.harness import GLOBAL_BATCH, STEPS, Record, assert_steps_exact, by_step, layers, printing
+
+# isort: split
+from megatron.core.enums import ModelType
+from megatron.training import argument_utils, pretrain, training
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.callbacks import CallbackManager
+from megatron.training.global_vars import get_train_state, set_run_config
+
+from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
+from nemo_distloss.megatron import ForwardStep
+from tests.parity import whole
+
+FLAGS = f"""
+--num-layers 4 --hidden-size 16 --ffn-hidden-size 24 --num-attention-heads 4 --group-query-attention
+--num-query-groups 2 --normalization RMSNorm --swiglu --disable-bias-linear --position-embedding-type rope
+--untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0 --no-bias-swiglu-fusion
+--seq-length {LENGTH} --max-position-embeddings {LENGTH} --tokenizer-type NullTokenizer --vocab-size {VOCABULARY}
+--make-vocab-size-divisible-by 16 --eod-mask-loss --split 90,10,0 --num-workers 0 --no-one-logger
+--micro-batch-size 2 --global-batch-size {GLOBAL_BATCH} --train-iters {STEPS} --lr 1e-2 --clip-grad 1e9
+--log-interval 1 --eval-iters 1 --eval-interval 100
+"""
+VIRTUAL = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
+PACKED = "--dataloader-inter-document-masking --no-create-attention-mask-in-dataloader"
+
+
+def train(corpus, flags="", loss=None):
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
+    sys.argv[1:] = f"{FLAGS} {example.prepare_machine()} --data-path 1 {corpus[0]} 3 {corpus[1]} {flags}".split()
+    training.set_startup_timestamps(program_start=0.0)  # only some ranks have it from an earlier test
+    samples = []
+
+    def datasets(sizes, vp_stage=None):
+        found = example.datasets(sizes, vp_stage)
+        if found[0] is not None:
+            samples[:] = [found[0][index] for index in range(STEPS * GLOBAL_BATCH)]
+        return found
+
+    datasets.is_distributed = True
+    record = Record(callbacks := CallbackManager())
+    try:
+        with printing() as printed:
+            args = parse_and_validate_args()
+            model, data = argument_utils.gpt_config_from_args(args), argument_utils.gpt_data_config_from_args(args)
+            model.transformer_layer_spec = layers
+            # With either of these, gloo mixes up the virtual stages' messages.
+            model.transformer.batch_p2p_comm = model.transformer.overlap_p2p_comm = False
+            config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
+            set_run_config(config)
+            step = ForwardStep(loss, vocab_size=VOCABULARY, fused_head=True)
+            pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks)
+        flops = get_train_state().num_floating_point_operations_so_far
+    finally:
+        training.destroy_global_state()
+    return SimpleNamespace(
+        steps=record.steps, validation=record.validation, samples=samples, printed=printed.getvalue(), flops=flops
+    )
+
+
+def sequences_in(results, step, keep=lambda sample: True):
+    samples = list(filter(keep, results[0].samples[step * GLOBAL_BATCH :][:GLOBAL_BATCH]))
+    batch = torch.utils.data.default_collate(samples)
+    batch["loss_mask"] = batch["loss_mask"].bool()
+    return sequences_of(batch, [ends.unique().tolist() for ends in batch.get("cu_seqlens", ())])
+
+
+def assert_trains_exactly(results):
+    assert_steps_exact(results, lambda weights, step: dense_mean(weights, sequences_in(results, step)))
+
+
+@pytest.fixture(scope="module")
+def alone(megatron_ranks, corpus):
+    return megatron_ranks(1, train, corpus)
+
+
+def test_one_rank(alone):
+    assert len({int(sample["loss_mask"].sum()) for sample in alone[0].samples}) > 3
+    assert_trains_exactly(alone)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (2, ""),
+        (2, "--tensor-model-parallel-size 2"),
+        (2, "--pipeline-model-parallel-size 2"),
+        (2, VIRTUAL + " --micro-batch-size 1"),  # its middle stages have no data
+        (2, "--context-parallel-size 2 --calculate-per-token-loss"),
+    ],
+    ids=["dp", "tp", "pp", "virtual", "cp"],
+)
+def test_three_steps_agree_with_one_rank(megatron_ranks, corpus, alone, ranks, flags):
+    results = megatron_ranks(ranks, train, corpus, flags)
+    assert_trains_exactly(results)
+    norms = [[step[0].norm for step in by_step(run)] for run in (results, alone)]
+    print("gradient norms:", *norms)
+    assert norms[0] == pytest.approx(norms[1], 1e-4)
+    assert results[-1].validation == pytest.approx(alone[0].validation, 1e-4)
+
+
+def test_the_logs_keep_their_keys(alone):
+    assert list(alone[0].steps[0].logged) == ["lm loss", "accuracy", "nll"]
+    assert set(re.findall(r"\| ([\w ]+) PPL", alone[0].printed)) == {"lm loss"}
+    assert len(re.findall(r"\| lm loss: \d", alone[0].printed)) == STEPS
+
+
+@pytest.mark.parametrize(
+    "flags", ["--tensor-model-parallel-size 2 --sequence-parallel", VIRTUAL], ids=["tp", "virtual"]
+)
+def test_packed_documents(megatron_ranks, corpus, alone, flags):
+    results = megatron_ranks(2, train, corpus, f"{PACKED} {flags}")
+    assert len(sequences_in(results, 0)) > 2 * GLOBAL_BATCH
+    assert_trains_exactly(results)
+    assert 0.8 * alone[0].flops < results[0].flops < alone[0].flops  # attention costs less
+
+
+def test_a_loss_for_each_dataset(megatron_ranks, corpus):
+    results = megatron_ranks(2, train, corpus, PACKED, BlendLoss(datasets=["short", "long", "unused"]))
+    for number, step in enumerate(by_step(results)):
+        for index, name in enumerate(("short", "long")):
+            sequences = sequences_in(results, number, lambda sample, index=index: sample["dataset_id"] == index)
+            expected = dense_mean(whole(step, "weights"), sequences)
+            assert step[0].logged[f"lm loss/{name}"] == pytest.approx(expected.item(), 1e-5)
+        assert "lm loss/unused" not in step[0].logged
+    assert "lm loss/short PPL" in results[-1].printed
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [f"{PACKED} --tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et|tt|tmm|L"],
+    ids=["packed, tp", "on a stage of its own"],
+)  # fmt: skip
+def test_multi_token_prediction(megatron_ranks, corpus, flags):
+    results = megatron_ranks(2, train, corpus, f"--mtp-num-layers 2 --mtp-loss-scaling-factor 0.6 {flags}")
+    for step in by_step(results):
+        step[0].loss += 0.3 * (step[0].logged["mtp_1 loss"] + step[0].logged["mtp_2 loss"])
+
+    def objective(weights, step):
+        sequences = sequences_in(results, step)
+        return dense_mean(weights, sequences) + 0.3 * depth_means(weights, sequences)[0].sum()
+
+    assert_steps_exact(results, objective)
+    assert set(re.findall(r"\| ([\w ]+) PPL", results[-1].printed)) == {"lm loss", "mtp_1 loss", "mtp_2 loss"}
+
+
+class Damaged(MaskedTokenLoss):
+    """From its 103rd micro-batch on. The spike check first watches 100."""
+
+    factor, calls = torch.nan, 0
+
+    def terms(self, batch, output):
+        self.calls += 1
+        terms = super().terms(batch, output)
+        return terms | {"lm_loss": terms["lm_loss"] * (self.factor if self.calls > self.healthy else 1)}
+
+
+def failing(corpus, flags, loss, error, problem):
+    with pytest.raises(error, match=problem):
+        train(corpus, flags, loss)
+
+
+def test_a_nan_stops_the_run(megatron_ranks, corpus):
+    loss = Damaged()
+    loss.healthy = 1
+    megatron_ranks(1, failing, corpus, "--rerun-mode disabled", loss, RuntimeError, "found NaN in local forward loss")
+
+
+def spiking(corpus):
+    loss = Damaged()
+    loss.healthy, loss.factor = 102, 1e3
+    flags = "--rerun-mode disabled --check-for-spiky-loss --micro-batch-size 1 --train-iters 13 --num-layers 1"
+    with TestCase().assertLogs("megatron.core.rerun_state_machine", "WARNING") as logs:
+        train(corpus, flags, loss)
+    return sum("Spiky loss" in line for line in logs.output)
+
+
+def test_a_spike_is_reported(megatron_ranks, corpus):
+    assert megatron_ranks(1, spiking, corpus)[0] >= 2
+
+
+def test_the_example_learns_on_two_ranks():
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
+    command += [example.__file__, "--tensor-model-parallel-size", "2"]
+    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    losses = [float(value) for value in re.findall(r"\| lm loss: (\S+)", printed)]
+    assert losses[-1] < losses[0] / 2
