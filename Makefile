@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe
 
-.PHONY: setup train test test-core lint gpu compat
+.PHONY: setup train test test-core setup-stacks test-stacks lint gpu compat
 
 setup: .venv/installed
 
@@ -27,6 +27,25 @@ test: setup
 # Half of their time is Triton's interpreter and the compilers, which use one core.
 test-core: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile $(CORE_TESTS)
+
+# Megatron-LM and Megatron-Bridge need Python 3.12. The variable lets pyenv's shim find one.
+PYTHON312 ?= $(or $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null),$(OWN_PYTHON312))
+OWN_PYTHON312 := .venv-python3.12/bin/python
+
+$(OWN_PYTHON312):
+	@command -v micromamba >/dev/null || { echo 'This needs python3.12 or micromamba on PATH, or PYTHON312=FILE' >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-python3.12" --channel conda-forge python=3.12
+
+setup-stacks: .venv-stacks/installed
+
+.venv-stacks/installed: tests/stacks/requirements.txt | $(filter $(OWN_PYTHON312),$(PYTHON312))
+	$(PYTHON312) -m venv .venv-stacks
+	.venv-stacks/bin/pip install --quiet $(shell grep '^torch==' $<)
+	.venv-stacks/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+test-stacks: setup-stacks
+	.venv-stacks/bin/python -m pytest -q tests/megatron tests/stacks
 
 lint: setup
 	$(BIN)/ruff check .
@@ -51,15 +70,14 @@ define stack
 	.venv-$(1)/bin/python -m pytest -q $(4)
 endef
 
-PYTHON312 ?= python3.12
 MEGATRON_EXTRAS := einops psutil pyyaml
-.PHONY: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.21
-compat: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.21
+.PHONY: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.18
+compat: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.18
 compat-torch-2.7:
 	$(call stack,torch-2.7,$(PYTHON),torch==2.7.1,$(CORE_TESTS))
 compat-megatron-0.15:
 	$(call stack,megatron-0.15,$(PYTHON),torch==2.13.0 megatron-core==0.15.3 $(MEGATRON_EXTRAS),tests/megatron)
 compat-megatron-0.16:
 	$(call stack,megatron-0.16,$(PYTHON),torch==2.13.0 megatron-core==0.16.1 $(MEGATRON_EXTRAS),tests/megatron)
-compat-megatron-0.21:
-	$(call stack,megatron-0.21,$(PYTHON312),torch==2.13.0 megatron-core==0.21.0 $(MEGATRON_EXTRAS),tests/megatron)
+compat-megatron-0.18: | $(filter $(OWN_PYTHON312),$(PYTHON312))
+	$(call stack,megatron-0.18,$(PYTHON312),torch==2.13.0 megatron-core==0.18.0 $(MEGATRON_EXTRAS),tests/megatron)

@@ -16,6 +16,7 @@ from nemo_distloss.megatron import ForwardStep
 # isort: split
 import megatron.core.datasets
 import torch
+from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, pretrain
 from megatron.training.arguments import parse_and_validate_args
@@ -25,7 +26,8 @@ from megatron.training.global_vars import set_run_config
 SMALL_RUN = """
 --num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 --max-position-embeddings 32
 --mock-data --tokenizer-type NullTokenizer --vocab-size 100 --num-workers 0 --no-one-logger
---micro-batch-size 2 --global-batch-size 8 --lr 1e-2 --train-iters 30 --log-interval 10 --eval-iters 1 --eval-interval 30
+--micro-batch-size 2 --global-batch-size 8 --lr 1e-2 --train-iters 30
+--log-interval 10 --eval-iters 1 --eval-interval 30
 """
 WITHOUT_TRANSFORMER_ENGINE = """
 --transformer-impl local --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-persist-layer-norm
@@ -35,7 +37,9 @@ ON_THE_CPU = "--distributed-backend gloo --use-cpu-initialization"
 
 
 def datasets(sizes, vp_stage=None):
-    return build_gpt_datasets(sizes, vp_stage)
+    """On every stage, because the middle ones too must know where packed documents end."""
+    is_first = parallel_state.get_tensor_model_parallel_rank() == 0
+    return build_gpt_datasets(sizes, vp_stage, built_on_rank=lambda **_: is_first)
 
 
 datasets.is_distributed = True

@@ -59,7 +59,7 @@ class _Addable(run.Config):
     """A callback that ``+=`` adds to a recipe's callbacks, even if they are ``None``, which takes no list."""
 
     def __radd__(self, callbacks: Optional[list[run.Config]]) -> list[run.Config]:
-        return [*(callbacks or ()), fdl.cast(run.Config, self)]
+        return [*(callbacks or ()), run.Config(fdl.get_callable(self), **fdl.ordered_arguments(self))]
 
 
 @run.cli.factory

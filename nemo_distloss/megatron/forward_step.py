@@ -125,6 +125,8 @@ class ForwardStep:
             return _back_on_the_host(with_boundary_count(_copied(own))) if waits else lambda: own
         group = driver.groups.tp
         readers = self._readers.of(driver.core, data_iterator, group)
+        if readers == "none":
+            loop.check_stage_without_data(driver.core)
         reads = readers == "all" or (readers == "first" and not rank_in(group))
         batch = as_one_row(driver.micro_batch(loop.read(data_iterator) if reads else {}))
         if waits:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
 from nemo_distloss.distributed.groups import size_of
@@ -22,6 +23,9 @@ class Loop:
 
     def read(self, data_iterator: Iterator[Batch]) -> Batch:
         return next(data_iterator)
+
+    def check_stage_without_data(self, core: LanguageModule) -> None:
+        """A middle stage that has no data takes every row for one causal sequence."""
 
     def count_work(self, batch: MicroBatch) -> None:
         """Tell the loop's FLOP count of a training micro-batch, once on each pipeline rank."""
@@ -65,9 +69,22 @@ class _MegatronLm(_StockLoop):
         self.check_for_nan = (
             arguments.check_for_nan_in_loss_and_grad if run is None else self.checks.check_for_nan_in_loss
         )
+        self.arguments = arguments
         stored_teacher = getattr(getattr(run, "offline_distillation", None), "student_load", None)
         if stored_teacher is not None or getattr(run, "distillation", None) is not None:
             raise ValueError("Megatron-LM's distillation is part of its own loss function, which ForwardStep replaces")
+
+    def check_stage_without_data(self, core: LanguageModule) -> None:
+        flags = ["sft", "dataloader_inter_document_masking"]
+        if core.config.transformer_impl == "local":  # Transformer Engine's causal attention reads no mask
+            flags.append("reset_attention_mask")
+        for flag in flags:
+            if getattr(self.arguments, flag, False):
+                raise ValueError(
+                    f"--{flag.replace('_', '-')} keeps documents apart, and this middle pipeline stage has no data to "
+                    "tell it where they end. Build the datasets on the first TP rank of every stage: "
+                    "build_gpt_datasets takes built_on_rank."
+                )
 
     def count_work(self, batch: MicroBatch) -> None:
         update = getattr(sys.modules["megatron.training.training"], "update_seqlen_stats_from_cu_seqlens", None)

@@ -1,6 +1,7 @@
 """NeMo's own recipes, with our loss selected by the words of its command line."""
 
 import contextlib
+import inspect
 import json
 import math
 import pkgutil
@@ -75,8 +76,10 @@ def test_the_readmes_line_works_on_every_stock_recipe():
             factory = getattr(getattr(llm.recipes, module.name, None), f"{task}_recipe", None)
             if not hasattr(factory, "wrapped"):  # only those that the command line offers
                 continue
+            parameters = inspect.signature(factory.wrapped).parameters.values()
+            paths = {each.name: "folder" for each in parameters if each.default is each.empty}
             try:
-                recipe = factory()
+                recipe = factory(**paths)
             except NotImplementedError:
                 continue
             before = callbacks_of(recipe)

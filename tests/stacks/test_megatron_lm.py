@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from megatron.core.enums import ModelType
 from megatron.training import argument_utils, pretrain, training
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import CallbackManager
+from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.global_vars import get_train_state, set_run_config
 
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
@@ -41,14 +42,14 @@ VIRTUAL = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-st
 PACKED = "--dataloader-inter-document-masking --no-create-attention-mask-in-dataloader"
 
 
-def train(corpus, flags="", loss=None):
+def train(corpus, flags="", loss=None, provider=build_gpt_datasets, **options):
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
     sys.argv[1:] = f"{FLAGS} {example.prepare_machine()} --data-path 1 {corpus[0]} 3 {corpus[1]} {flags}".split()
     training.set_startup_timestamps(program_start=0.0)  # only some ranks have it from an earlier test
     samples = []
 
     def datasets(sizes, vp_stage=None):
-        found = example.datasets(sizes, vp_stage)
+        found = provider(sizes, vp_stage)
         if found[0] is not None:
             samples[:] = [found[0][index] for index in range(STEPS * GLOBAL_BATCH)]
         return found
@@ -65,7 +66,7 @@ def train(corpus, flags="", loss=None):
             config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
             set_run_config(config)
             step = ForwardStep(loss, vocab_size=VOCABULARY, fused_head=True)
-            pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks)
+            pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks, **options)
         flops = get_train_state().num_floating_point_operations_so_far
     finally:
         training.destroy_global_state()
@@ -115,6 +116,13 @@ def test_three_steps_agree_with_one_rank(megatron_ranks, corpus, alone, ranks, f
     assert results[-1].validation == pytest.approx(alone[0].validation, 1e-4)
 
 
+def test_bf16_with_the_distributed_optimizer_and_its_overlaps(megatron_ranks, corpus, alone):
+    flags = "--bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+    steps = megatron_ranks(2, train, corpus, flags)[0].steps
+    assert [step.loss for step in steps] == pytest.approx([step.loss for step in alone[0].steps], 5e-3)
+    assert [step.norm for step in steps] == pytest.approx([step.norm for step in alone[0].steps], 5e-2)
+
+
 def test_the_logs_keep_their_keys(alone):
     assert list(alone[0].steps[0].logged) == ["lm loss", "accuracy", "nll"]
     assert set(re.findall(r"\| ([\w ]+) PPL", alone[0].printed)) == {"lm loss"}
@@ -125,7 +133,7 @@ def test_the_logs_keep_their_keys(alone):
     "flags", ["--tensor-model-parallel-size 2 --sequence-parallel", VIRTUAL], ids=["tp", "virtual"]
 )
 def test_packed_documents(megatron_ranks, corpus, alone, flags):
-    results = megatron_ranks(2, train, corpus, f"{PACKED} {flags}")
+    results = megatron_ranks(2, train, corpus, f"{PACKED} {flags}", provider=example.datasets)
     assert len(sequences_in(results, 0)) > 2 * GLOBAL_BATCH
     assert_trains_exactly(results)
     assert 0.8 * alone[0].flops < results[0].flops < alone[0].flops  # attention costs less
@@ -142,13 +150,22 @@ def test_a_loss_for_each_dataset(megatron_ranks, corpus):
     assert "lm loss/short PPL" in results[-1].printed
 
 
+def first_two(ranks):
+    """The stages that hold the embedding: the first, and that of multi-token prediction."""
+    return ranks[:2]
+
+
+ON_ITS_OWN = "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Ett|ttmm|L"
+
+
 @pytest.mark.parametrize(
-    "flags",
-    [f"{PACKED} --tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et|tt|tmm|L"],
-    ids=["packed, tp", "on a stage of its own"],
-)  # fmt: skip
-def test_multi_token_prediction(megatron_ranks, corpus, flags):
-    results = megatron_ranks(2, train, corpus, f"--mtp-num-layers 2 --mtp-loss-scaling-factor 0.6 {flags}")
+    ("ranks", "flags", "options"),
+    [(2, f"{PACKED} --tensor-model-parallel-size 2", {}), (3, ON_ITS_OWN, {"get_embedding_ranks": first_two})],
+    ids=["packed, tp", "on a stage before the last"],
+)
+def test_multi_token_prediction(megatron_ranks, corpus, ranks, flags, options):
+    flags = f"--mtp-num-layers 2 --mtp-loss-scaling-factor 0.6 {flags}"
+    results = megatron_ranks(ranks, train, corpus, flags, **options)
     for step in by_step(results):
         step[0].loss += 0.3 * (step[0].logged["mtp_1 loss"] + step[0].logged["mtp_2 loss"])
 
@@ -161,9 +178,9 @@ def test_multi_token_prediction(megatron_ranks, corpus, flags):
 
 
 class Damaged(MaskedTokenLoss):
-    """From its 103rd micro-batch on. The spike check first watches 100."""
+    """Multiplied by ``factor`` after its ``healthy`` micro-batches."""
 
-    factor, calls = torch.nan, 0
+    factor, calls, healthy = torch.nan, 0, 1
 
     def terms(self, batch, output):
         self.calls += 1
@@ -177,14 +194,31 @@ def failing(corpus, flags, loss, error, problem):
 
 
 def test_a_nan_stops_the_run(megatron_ranks, corpus):
-    loss = Damaged()
-    loss.healthy = 1
-    megatron_ranks(1, failing, corpus, "--rerun-mode disabled", loss, RuntimeError, "found NaN in local forward loss")
+    megatron_ranks(
+        1, failing, corpus, "--rerun-mode disabled", Damaged(), RuntimeError, "found NaN in local forward loss"
+    )
+
+
+def middle_stage_of_packed_data(corpus):
+    """The other stages would wait for it, so it is called by itself."""
+
+    def call_the_middle_stage(context):
+        step = ForwardStep()
+        with pytest.raises(ValueError, match="inter-document-masking keeps documents apart, and this middle"):
+            step(None, context.model[1 - dist.get_rank()])
+        raise StopIteration
+
+    with mock.patch.object(Record, "on_train_start", staticmethod(call_the_middle_stage)), pytest.raises(StopIteration):
+        train(corpus, f"{PACKED} {VIRTUAL}")
+
+
+def test_a_middle_stage_that_would_miss_the_boundaries_raises(megatron_ranks, corpus):
+    megatron_ranks(2, middle_stage_of_packed_data, corpus)
 
 
 def spiking(corpus):
     loss = Damaged()
-    loss.healthy, loss.factor = 102, 1e3
+    loss.healthy, loss.factor = 102, 1e3  # the check first watches 100
     flags = "--rerun-mode disabled --check-for-spiky-loss --micro-batch-size 1 --train-iters 13 --num-layers 1"
     with TestCase().assertLogs("megatron.core.rerun_state_machine", "WARNING") as logs:
         train(corpus, flags, loss)
