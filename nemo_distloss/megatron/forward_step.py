@@ -128,7 +128,8 @@ class ForwardStep:
         if readers == "none":
             loop.check_stage_without_data(driver.core)
         reads = readers == "all" or (readers == "first" and not rank_in(group))
-        batch = as_one_row(driver.micro_batch(loop.read(data_iterator) if reads else {}))
+        read = loop.read if self._forward is _gpt_forward else next
+        batch = as_one_row(driver.micro_batch(read(data_iterator) if reads else {}))
         if waits:
             batch = _copied(batch)
         receive = from_first_rank(batch, group) if readers == "first" else lambda: batch

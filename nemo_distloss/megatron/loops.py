@@ -22,6 +22,7 @@ class Loop:
     logs_reports = False
 
     def read(self, data_iterator: Iterator[Batch]) -> Batch:
+        """The next micro-batch, as the stack would give it to a GPT."""
         return next(data_iterator)
 
     def check_stage_without_data(self, core: LanguageModule) -> None:

@@ -100,6 +100,20 @@ def test_detached_heads_train_nothing_but_themselves(megatron_ranks):
     assert_exact(results, objective)
 
 
+def plans_of_a_step():
+    plans = []
+    _, model = gpt_in_ddp(**MTP)
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=1, schedule="chunk", chunk_size=4)
+    step._head._report = lambda _, plan: plans.append(plan)
+    run_schedule(step, model, iter([text(2)]), 1, 2)
+    return [(plan.rows, plan.nbytes) for plan in plans]
+
+
+def test_each_depth_holds_one_chunk_and_no_gradient_of_its_own(megatron_ranks):
+    rows = [text(2)["loss_mask"][:, depth:].sum() for depth in range(3)]
+    assert megatron_ranks(1, plans_of_a_step) == [[(count, 4 * 64 * 4) for count in rows]]  # rows, columns, bytes
+
+
 def left_to_megatron(**settings):
     """Outside a step driver, and under a setting that we do not implement, the depths still learn."""
     core, model = gpt_in_ddp(**MTP, **settings)

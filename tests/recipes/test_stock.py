@@ -86,7 +86,6 @@ def test_the_readmes_line_works_on_every_stock_recipe():
             without_callbacks |= set() if before else {module.name}
             assert callbacks_of(parse_cli_args(recipe, [line])) == [*before, DistLoss]
             assert type(recipe.trainer.callbacks[-1]) is run.Config
-            print("recipe", module.name, task)
     assert without_callbacks >= {"llama3_8b_16k", "llama3_8b_64k", "llama3_8b_128k", "llama3_70b_16k"}
 
 
