@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss.distributed.groups import Groups
+from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import Forecast
 
 Batch: TypeAlias = Mapping[str, Any]
@@ -50,6 +51,7 @@ class MicroBatch(dict[str, Any]):
         self.groups = groups or Groups.find()
         self.fields = fields or {}
         self.forecasts: tuple[Forecast, ...] = ()  # for the head, and then for each depth of multi-token prediction
+        self.depth_heads: list[Head] = []  # once the model has run: for the token after next, and so on
         self.whole: Batch | None = None  # the batch that this is a CP rank's part of, where that is known
 
     @staticmethod
@@ -60,6 +62,7 @@ class MicroBatch(dict[str, Any]):
     def updated(self, values: Batch) -> "MicroBatch":
         batch = MicroBatch({**self, **values}, self.groups, self.fields)
         batch.forecasts = self.forecasts
+        batch.depth_heads = self.depth_heads
         batch.whole = self.whole
         return batch
 

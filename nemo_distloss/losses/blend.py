@@ -58,6 +58,8 @@ class BlendLoss(MaskedTokenLoss):
         self._terms = [f"lm_loss/{name}" for name in names]
 
     def _by_dataset(self, values: Tensor, tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
+        if batch.get("dataset_id") is None and not torch.is_grad_enabled():  # validation on one dataset
+            return {}
         ids = torch.where(tokens != 0, _dataset_of_each_token(batch, tokens), 0).flatten()
         is_known = (ids >= 0) & (ids < len(self._terms))
         rule = f"dataset_id must be in [0, {len(self._terms)}), as there are so many datasets"

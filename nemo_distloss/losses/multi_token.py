@@ -15,7 +15,6 @@ from nemo_distloss.losses.loss import HeadUse, Loss
 from nemo_distloss.losses.masked_token import token_weights
 from nemo_distloss.losses.sequences import packed_boundaries, positions_held
 from nemo_distloss.vocab.formula import CrossEntropy
-from nemo_distloss.vocab.head import Head
 
 
 def later_targets(batch: Batch, depths: int) -> tuple[Tensor, Tensor]:
@@ -75,15 +74,15 @@ class WithMultiTokenPrediction(Loss):
         return counts
 
     def terms(self, batch: Batch, output: Any) -> dict[str, Tensor]:
-        if not isinstance(output, Head) or not output._depths:
-            raise TypeError(
-                f"multi-token prediction needs the Head that the model returns, got {type(output).__name__}"
-            )
+        heads = MicroBatch.of(batch).depth_heads
+        if not heads:
+            raise ValueError("multi-token prediction has no heads for this batch: the model must be given its labels")
         terms = dict(self.loss.terms(batch, output))
-        depths = zip(self._losses, self._rates, output._depths, *self._targets(batch), strict=True)
+        depths = zip(self._losses, self._rates, heads, *self._targets(batch), strict=True)
         for loss, rate, head, labels, weights in depths:
             terms[loss], rows = head._cross_entropy(CrossEntropy(0.0, 0.0), labels, weights, "sum", argmax=True)
             terms[rate] = 100 * ((rows.argmax == labels) * weights).sum()  # in percent, as Megatron logs it
+        heads.clear()  # the batch may outlive its loss
         return terms
 
     def weight(self, term: str) -> float:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
-from nemo_distloss.distributed.sequence import local_positions
-from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
-from nemo_distloss.losses.sequences import has_boundary_count, positions_held
+from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
+from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, Field, MicroBatch, required
+from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries, positions_held
 from nemo_distloss.megatron.instances import routing_without
 from nemo_distloss.megatron.packing import describes_packing, packing_arguments
 from nemo_distloss.megatron.wrappers import forward_takes, groups_of, is_hybrid, language_model
@@ -40,6 +41,39 @@ def _is_per_token(batch: MicroBatch, key: str) -> bool:
     if field is None:  # nobody has declared it, so its shape must tell
         return fits and not describes_packing(key) and not key.startswith(("ref_log_probs", "negative_mask"))
     return fits and field.per == "token"
+
+
+def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
+    """A whole packed batch in which the zigzag can cut every sequence. Pretraining data does not pad its documents."""
+    groups = batch.groups
+    boundaries = packed_boundaries(batch)
+    if groups.cp is None or groups.cp_layout != "zigzag" or boundaries is None or batch.get("packed_seq_params"):
+        return batch
+    multiple = zigzag_multiple(size_of(groups.cp))
+    tokens = _tokens(batch)
+    lengths = checked_boundaries(boundaries, *tokens.shape[:2]).diff().to(tokens.device)
+    if not (lengths % multiple).any():
+        return batch
+    if groups.pp is not None and not config.variable_seq_lengths:
+        raise ValueError(
+            f"packed sequences must be padded to multiples of 2 * CP = {multiple}, which changes the row's length. "
+            "Under pipeline parallelism that needs variable_seq_lengths, or data that is padded already."
+        )
+    padding = -lengths % multiple
+    padding[-1] += -(lengths + padding).sum() % (multiple * size_of(groups.tp))  # for sequence parallelism
+    places = torch.arange(tokens.shape[1], device=tokens.device) + (padding.cumsum(0) - padding).repeat_interleave(
+        lengths
+    )
+    ends = nn.functional.pad((lengths + padding).cumsum(0), (1, 0)).int()
+    if batch.get("padding_mask") is None:
+        batch = batch.updated({"padding_mask": torch.zeros_like(tokens, dtype=torch.bool)})
+    padded = {"cu_seqlens_q_padded": ends, "attention_mask": None, "tokens_per_sample": None, "rows_joined": 1}
+    for key, value in batch.items():
+        if key not in padded and isinstance(value, Tensor) and _is_per_token(batch, key):
+            field = batch.fields.get(key) or COMMON_FIELDS.get(key) or Field("token")
+            filled = value.new_full((1, int(ends[-1]), *value.shape[2:]), field.padding)
+            padded[key] = filled.index_copy_(1, places, value)
+    return batch.updated(padded)
 
 
 def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> MicroBatch:
@@ -99,7 +133,7 @@ def gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     options |= packing_arguments(core, batch)
     padding_mask = batch.get("padding_mask")
     routing: AbstractContextManager[None] = nullcontext()
-    if padding_mask is not None and forward_takes(core, "padding_mask"):
+    if padding_mask is not None and forward_takes(model, "padding_mask"):
         options["padding_mask"] = _padding_for(core, padding_mask, batch.groups)
     elif padding_mask is not None:
         routing = routing_without(padding_mask, model)

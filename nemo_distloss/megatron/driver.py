@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead
-from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.head import Arguments, FusedHead
 from nemo_distloss.megatron.multi_token import depths_of, obstacle_to_terms, with_depths
 from nemo_distloss.megatron.objective import Objective
 from nemo_distloss.megatron.settings import check_step_settings
 from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import Forecast
 
 #: A micro-batch that waits on the host. Each call brings it to the device, as the loss is to see it.
@@ -62,8 +63,11 @@ class StepDriver:
         self.objective._with_depths = loss = with_depths(self.objective.loss, self.core)
         self._depth_uses = loss.head_uses()
 
-    def head_on(self, model: nn.Module, hooked: bool = True) -> AbstractContextManager[dict[str, Any]]:
-        return self.head._on(model, takes_depths=bool(self._depth_uses), hooked=hooked)
+    def head_on(
+        self, model: nn.Module, depth_heads: list[Head], hooked: bool = True
+    ) -> AbstractContextManager[Arguments]:
+        """The list is filled when the model runs, and must reach the loss as its batch's ``depth_heads``."""
+        return self.head._on(model, depth_heads if self._depth_uses else None, hooked)
 
     def micro_batch(self, values: Batch) -> MicroBatch:
         return MicroBatch(values, self.groups, self.objective.loss.batch_fields)

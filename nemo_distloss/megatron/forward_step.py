@@ -1,6 +1,6 @@
 """A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +12,7 @@ from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch
 from nemo_distloss.losses.loss import LooksAhead, Loss
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
-from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part, with_boundary_count
+from nemo_distloss.megatron.batch import gpt_forward, padded_for_cp, this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.driver import Held, StepDriver
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import call_as_each_step_starts
@@ -130,6 +130,7 @@ class ForwardStep:
         reads = readers == "all" or (readers == "first" and not rank_in(group))
         read = loop.read if self._forward is _gpt_forward else next
         batch = as_one_row(driver.micro_batch(read(data_iterator) if reads else {}))
+        batch = padded_for_cp(batch, driver.config)
         if waits:
             batch = _copied(batch)
         receive = from_first_rank(batch, group) if readers == "first" else lambda: batch
@@ -144,8 +145,9 @@ class ForwardStep:
 
     def _run_model(self, driver: StepDriver, model: nn.Module, batch: Batch) -> Any:
         is_ours = self._forward is _gpt_forward
-        with driver.head_on(model, hooked=not is_ours) as arguments:
-            options = arguments if is_ours and batch.get("labels") is not None else {}
+        depth_heads = batch.depth_heads if isinstance(batch, MicroBatch) else []
+        with driver.head_on(model, depth_heads, hooked=not is_ours) as arguments:
+            options = arguments() if is_ours and batch.get("labels") is not None else {}
             return run_as_one_row(driver.core, batch, partial(self._forward, model, batch, **options))
 
     def _start_step(self, driver: StepDriver, loop: Loop, data_iterator: Any, model: nn.Module) -> None:
@@ -185,8 +187,8 @@ class ForwardStep:
             batch = self._draw(driver, loop, data_iterator, waits=False)()
         else:  # no loss will read it, so it is whatever the user's two functions agree on
             batch = self._get_batch(data_iterator)
-        if core.training and not getattr(core, "vp_stage", None) and isinstance(batch, Mapping):
-            loop.count_work(driver.micro_batch(batch))
+        if core.training and not getattr(core, "vp_stage", None) and self._get_batch is _next_batch:
+            loop.count_work(MicroBatch.of(batch))
         return self._run_model(driver, model, batch), partial(self._loss_func, loop, core, batch)
 
     def __call__(

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
@@ -17,10 +17,13 @@ from nemo_distloss.megatron.main_grad import ForecastRecord
 from nemo_distloss.megatron.multi_token import depths_of
 from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, takes_output_processor
 from nemo_distloss.megatron.prediction import Predictor
-from nemo_distloss.megatron.wrappers import fsdp_wrapper, groups_of, language_model
+from nemo_distloss.megatron.wrappers import forward_takes, fsdp_wrapper, groups_of, language_model
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head, LogitsHead
 from nemo_distloss.vocab.plan import HeadOptions, Plan, Schedule, check_fused
+
+#: Gives the further arguments for a call of the model that has labels.
+Arguments: TypeAlias = Callable[[], dict[str, Any]]
 
 _PLACE_OF_LABELS = 4  # among the arguments of the models that take an output_processor
 
@@ -94,36 +97,38 @@ class FusedHead:
             yield
 
     @contextmanager
-    def _on(self, model: nn.Module, takes_depths: bool = False, hooked: bool = True) -> Iterator[dict[str, Any]]:
-        """With ``takes_depths``, the ``Head`` also carries multi-token prediction's, and the caller trains on them.
+    def _on(self, model: nn.Module, depth_heads: list[Head] | None = None, hooked: bool = True) -> Iterator[Arguments]:
+        """Given a list, the model puts the heads of multi-token prediction there, and the caller trains on them.
 
-        Unless it is ``hooked``, the caller gives the model the arguments that this yields, along with the labels.
+        Unless it is ``hooked``, the caller must give the model the ``Arguments``.
         """
         core = language_model(model)
         if core is None or not core.post_process or not hasattr(core, "output_layer"):
-            yield {}
+            yield dict
             return
         messages = partial(self._report, model), partial(self._decline, model)
         predictor = Predictor(model, self.vocab_size, self.options, self._forecasts, *messages)
         with ExitStack() as stack:
-            yield _HandOver(predictor, bool(self.fused), takes_depths).install(stack, hooked)
+            yield _HandOver(predictor, bool(self.fused), depth_heads).install(stack, hooked)
 
 
 class _HandOver:
     """One placing of the head on a model: as its ``output_processor``, or else in place of two of its methods."""
 
-    def __init__(self, predictor: Predictor, should_fuse: bool, takes_depths: bool) -> None:
+    def __init__(self, predictor: Predictor, should_fuse: bool, depth_heads: list[Head] | None) -> None:
         self.predictor = predictor
         self.core = core = predictor.core
         self.should_fuse = should_fuse
-        self.takes_depths = takes_depths
-        self.megatrons_depths = 0 if takes_depths else depths_of(core)  # whose loss stays Megatron's own
+        self.depth_heads = depth_heads
+        self.takes_depths = depth_heads is not None
+        self.megatrons_depths = 0 if self.takes_depths else depths_of(core)  # whose loss stays Megatron's own
         self.uses_processor = takes_output_processor(core) and not self.megatrons_depths
         self.fsdp = fsdp_wrapper(predictor.model)
         self._depths: list[Tensor] = []  # their hidden states, once the model has made them
         self._waiting: LogitsHead | None = None  # for its logits to pass FSDP's hooks
+        self._was_hooked = False  # the call of the model that is under way
 
-    def install(self, stack: ExitStack, hooked: bool) -> dict[str, Any]:
+    def install(self, stack: ExitStack, hooked: bool) -> Arguments:
         core = self.core
         if self.takes_depths:
             stack.enter_context(keeping_depths(core, depths_of(core), self._depths))
@@ -131,11 +136,12 @@ class _HandOver:
             stack.enter_context(self.fsdp.register_forward_hook(self._after_fsdp))
         if not self.uses_processor:
             stack.enter_context(replacing_forward(core, partial(self._forward, core.forward)))
-            return {}
-        if hooked:
-            for module in {core, self.fsdp or core}:  # some releases of FSDP pass over the model's hooks
-                stack.enter_context(module.register_forward_pre_hook(self._add_processor, with_kwargs=True))
-        return {} if hooked else {"output_processor": self._process}
+            return dict
+        if not hooked and forward_takes(self.predictor.model, "output_processor"):
+            return self._arguments
+        stack.enter_context(core.register_forward_pre_hook(self._add_processor, with_kwargs=True))
+        stack.enter_context(core.decoder.register_forward_pre_hook(partial(self._if_not_hooked, stack)))
+        return dict
 
     def _fuses(self) -> bool:
         kind = type(self.core)
@@ -154,8 +160,8 @@ class _HandOver:
         return not obstacle
 
     def _finish(self, head: Head, fuses: bool) -> Head | Tensor:
-        if self.takes_depths:
-            head._depths = self.predictor.predict_depths(self._depths, fuses)
+        if self.depth_heads is not None:
+            self.depth_heads[:] = self.predictor.predict_depths(self._depths, fuses)
         if self.fsdp is None:
             return head
         # FSDP starts its backward pass from the tensors in the model's output, and would not find those of a Head.
@@ -180,15 +186,32 @@ class _HandOver:
     # From Megatron-Core 0.18
 
     def _add_processor(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._was_hooked = True
         labels = args[_PLACE_OF_LABELS] if len(args) > _PLACE_OF_LABELS else kwargs.get("labels")
         if labels is None:
             return None
-        if kwargs.get("output_processor") not in (None, self._process):
+        if kwargs.get("output_processor") is not None:
             raise ValueError("the model is given labels and an output_processor, whose place the head needs")
-        return args, kwargs | {"output_processor": self._process}
+        return args, kwargs | self._arguments()
 
-    def _process(self, *, hidden_states: Tensor, output_weight: Tensor | None, **_: object) -> Head | Tensor:
-        fuses = self._fuses()
+    def _if_not_hooked(self, stack: ExitStack, *_: object) -> None:
+        """A direct call of the model's ``forward`` has no processor, and would end in Megatron's own loss."""
+
+        def loss(_: Tensor, logits: Tensor) -> Head | Tensor:
+            if self._fuses():
+                self.predictor.decline("the model's forward is called directly, past its hooks")
+            return self._finish(self.predictor.from_logits(logits), fuses=False)
+
+        if not self._was_hooked:
+            stack.enter_context(replacing_loss(self.core, loss, masks_padding=False))
+        self._was_hooked = False
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"output_processor": partial(self._process, self._fuses())}
+
+    def _process(
+        self, fuses: bool, *, hidden_states: Tensor, output_weight: Tensor | None, **_: object
+    ) -> Head | Tensor:
         return self._finish(self.predictor.predict(hidden_states, output_weight, fuses), fuses)
 
     # Before that, and for BERT

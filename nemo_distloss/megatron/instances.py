@@ -93,7 +93,8 @@ def routing_without(padding_mask: Tensor, model: nn.Module) -> AbstractContextMa
     if not layers:
         if any(isinstance(getattr(layer, "mlp", None), BaseMoELayer) for layer in decoder.layers):
             warnings.warn(
-                "Megatron's own MoE layer takes no padding_mask before 0.16, so it routes padding.", stacklevel=1
+                "The model takes no padding_mask (none does before 0.16), so Megatron's MoE layers route padding.",
+                stacklevel=1,
             )
         return nullcontext()
     for layer in layers:

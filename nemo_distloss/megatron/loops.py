@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import packed_boundaries
 from nemo_distloss.megatron.objective import Objective, Report
+
+_MEGATRON_LM = "megatron.training.training"
 
 
 class Loop:
@@ -71,25 +74,25 @@ class _MegatronLm(_StockLoop):
             arguments.check_for_nan_in_loss_and_grad if run is None else self.checks.check_for_nan_in_loss
         )
         self.arguments = arguments
+        data: Any = getattr(run, "data", None)
+        self.is_packed = data.has_cu_seqlens() if hasattr(data, "has_cu_seqlens") else getattr(arguments, "sft", False)
         stored_teacher = getattr(getattr(run, "offline_distillation", None), "student_load", None)
         if stored_teacher is not None or getattr(run, "distillation", None) is not None:
             raise ValueError("Megatron-LM's distillation is part of its own loss function, which ForwardStep replaces")
 
     def check_stage_without_data(self, core: LanguageModule) -> None:
-        flags = ["sft", "dataloader_inter_document_masking"]
-        if core.config.transformer_impl == "local":  # Transformer Engine's causal attention reads no mask
-            flags.append("reset_attention_mask")
-        for flag in flags:
-            if getattr(self.arguments, flag, False):
-                raise ValueError(
-                    f"--{flag.replace('_', '-')} keeps documents apart, and this middle pipeline stage has no data to "
-                    "tell it where they end. Build the datasets on the first TP rank of every stage: "
-                    "build_gpt_datasets takes built_on_rank."
-                )
+        # Transformer Engine's causal attention reads no mask.
+        is_masked = core.config.transformer_impl == "local" and getattr(self.arguments, "reset_attention_mask", False)
+        if self.is_packed or is_masked:
+            raise ValueError(
+                "the data keeps documents apart, and this middle pipeline stage has none to tell it where they end. "
+                "Build the datasets on the first TP rank of every stage: build_gpt_datasets takes built_on_rank."
+            )
 
     def count_work(self, batch: MicroBatch) -> None:
-        update = getattr(sys.modules["megatron.training.training"], "update_seqlen_stats_from_cu_seqlens", None)
-        if update is not None:
+        """The loop then adds the counts up over all ranks, so every stage must be known to have them."""
+        update = getattr(sys.modules[_MEGATRON_LM], "update_seqlen_stats_from_cu_seqlens", None)
+        if update is not None and (self.is_packed or batch.groups.pp is None):
             update(packed_boundaries(batch, padded=False))
 
 
@@ -118,11 +121,11 @@ class _Bridge(_StockLoop):
 
 
 def running_loop(bridge_state: Any) -> Loop:
-    """Bridge passes its state to the forward step. Megatron-LM keeps its own in a module."""
+    """Bridge passes its state. Megatron-LM is told by who calls, because a program's own loop may use its flags too."""
     if bridge_state is not None:
         return _Bridge(bridge_state)
-    variables = sys.modules.get("megatron.training.global_vars")
-    arguments = getattr(variables, "_GLOBAL_ARGS", None)  # its getters assert
-    if arguments is None or "megatron.training.training" not in sys.modules:
+    callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in ("train_step", "evaluate"))
+    if not any(frame.f_globals.get("__name__") == _MEGATRON_LM for frame in callers):
         return Loop()
-    return _MegatronLm(arguments, getattr(variables, "_GLOBAL_RUN_CONFIG", None))
+    variables = sys.modules["megatron.training.global_vars"]
+    return _MegatronLm(variables.get_args(), getattr(variables, "_GLOBAL_RUN_CONFIG", None))  # whose getter asserts

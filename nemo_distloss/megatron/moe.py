@@ -19,7 +19,7 @@ from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import Groups, Kind, rank_in, size_of
 from nemo_distloss.megatron.moe_checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, check_settings
-from nemo_distloss.megatron.wrappers import groups_of, language_model
+from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, groups_of, language_model
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
 from nemo_distloss.moe.layer import MoeOutput
@@ -94,27 +94,30 @@ class MegatronMoe(MegatronModule):
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number
 
-    def _loss_factor(self, hidden: Tensor) -> float:
+    def _loss_factor(self, hidden: Tensor, padding: Tensor | None) -> Tensor | float:
         """What makes the step's objective the mean of its pools' losses, after Megatron's own scaling."""
         cp = size_of(self.groups.cp)
         dp = size_of(self.groups.dp) if self.balance_over_dp else 1
         if self.config.calculate_per_token_loss:  # divided by all the step's tokens: multiply by the pool's
+            if MODELS_TAKE_PADDING and padding is not None:
+                return all_reduce((~padding).sum(), self.layer.balance_group)
             return hidden.shape[:-1].numel() * size_of(self.groups.tp) * cp * dp
         return dp if _SCHEDULE_UNDOES_CP else dp * cp
 
     def _record(self, row: Tensor) -> None:
         self.totals = row if self.totals is None else self.totals + row
 
-    def _with_losses(self, result: MoeOutput, hidden: Tensor) -> Tensor:
+    def _with_losses(self, result: MoeOutput, hidden: Tensor, padding: Tensor | None) -> Tensor:
         loss = balance_weight(self.config) * result.aux_loss + (self.config.moe_z_loss_coeff or 0) * result.z_loss
         figures = torch.stack([torch.ones_like(loss), result.aux_loss, result.z_loss, result.dropped])
         row = torch.cat([figures.detach(), result.tokens_per_expert]).double()
         output = in_backward(result.output, lambda: self._record(row))
-        return MoEAuxLossAutoScaler.apply(output, loss * self._loss_factor(hidden))
+        return MoEAuxLossAutoScaler.apply(output, loss * self._loss_factor(hidden, padding))
 
     def _forward(self, hidden: Tensor, padding: Tensor | None) -> Tensor:
         result = self.layer(hidden, padding)
-        output = self._with_losses(result, hidden) if self.training and torch.is_grad_enabled() else result.output
+        trains = self.training and torch.is_grad_enabled()
+        output = self._with_losses(result, hidden, padding) if trains else result.output
         if self.shared_experts is None:
             return output
         if padding is None:

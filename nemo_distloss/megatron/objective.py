@@ -27,7 +27,7 @@ from nemo_distloss.distributed.groups import Groups, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch import with_boundary_count
-from nemo_distloss.megatron.wrappers import groups_of
+from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, groups_of
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
 # For each term, [sum, count]. A maximum or minimum stands as if every item had that value.
@@ -88,11 +88,13 @@ class Objective:
         """The count that per-token mode is told.
 
         Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
-        every position, and its own multi-token loss by those of the mask that it was given.
+        the positions that it routes, and Megatron's own multi-token loss by those of the mask that it was given.
         """
         megatron_takes_mtp_loss = getattr(config, "mtp_num_layers", None) and self._with_depths is None
         if megatron_takes_mtp_loss and self._mtp_is_masked and batch.get("loss_mask") is not None:
             return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
+        if MODELS_TAKE_PADDING and batch.get("padding_mask") is not None:
+            return (batch["padding_mask"] == 0).sum(dtype=torch.float64)
         for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
             if isinstance(tensor := batch.get(key), Tensor):
                 return tensor.new_full((), tensor.numel(), dtype=torch.float64)
@@ -162,7 +164,7 @@ class Objective:
         step = self._step
         batch = self._micro_batch(batch)
         self._groups = batch.groups
-        with _forecasting(output, batch.forecasts):
+        with _forecasting(output, batch):
             sums, counts, report = self._evaluate(batch, output)
         per_token = getattr(config, "calculate_per_token_loss", False)
         if step is None:
@@ -242,15 +244,18 @@ class Objective:
 
 
 @contextmanager
-def _forecasting(output: Any, forecasts: Sequence[Forecast]) -> Iterator[None]:
-    """Tell the fused heads in a model's output, for the length of the block. BERT's comes in a dict or a pair."""
+def _forecasting(output: Any, batch: MicroBatch) -> Iterator[None]:
+    """Tell the fused heads, for the length of the block. BERT's comes in a dict or a pair."""
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
-    heads = [head for part in parts if isinstance(part, LinearHead) for head in (part, *part._depths)]
-    for head, forecast in zip(heads, forecasts, strict=False):
-        vars(head)["forecast"] = forecast
+    heads = []
+    for group, forecast in zip([parts, *([head] for head in batch.depth_heads)], batch.forecasts, strict=False):
+        for head in group:
+            if isinstance(head, LinearHead):
+                head.forecast = forecast
+                heads.append(head)
     yield
     for head in heads:
-        vars(head)["forecast"] = Forecast()
+        head.forecast = Forecast()
 
 
 def _share(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Packed sequences, as each stack's data describes them and as Megatron's models take them."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,10 @@ def packing_arguments(core: LanguageModule, batch: MicroBatch) -> dict[str, Any]
     if (layouts := batch.get("cp_batch") or _in_both_layouts(core, batch)) is not None:
         return {"cp_batch": layouts, "packed_seq_params": layouts.get_packed_seq_params()}
     if batch.get("packed_seq_params") is not None:
-        return {"packed_seq_params": batch["packed_seq_params"]}
+        parameters = copy.copy(batch["packed_seq_params"])
+        tensors = {name: value for name, value in vars(parameters).items() if name.startswith(("cu_", "seq_idx"))}
+        device = torch.cuda.current_device()
+        vars(parameters).update({name: value.to(device) for name, value in tensors.items() if value is not None})
+        return {"packed_seq_params": parameters}
     boundaries = packed_boundaries(batch)
     return {} if boundaries is None else {"packed_seq_params": _parameters(core, batch, boundaries)}

@@ -68,7 +68,7 @@ def from_first_rank(batch: Batch, group: ProcessGroup | None) -> Callable[[], Ba
         tensor = torch.empty(value.shape, dtype=value.dtype, device=torch.cuda.current_device())
         if not rank_in(group):
             tensor.copy_(batch[key], non_blocking=True)
-        dist.broadcast(tensor, group=group, group_src=0)
+        dist.broadcast(tensor.view(torch.uint8), group=group, group_src=0)  # no backend has every dtype
         return tensor
 
     return lambda: {key: receive(key, value) for key, value in box[0].items()}

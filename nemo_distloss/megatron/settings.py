@@ -23,7 +23,8 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def check_step_settings(config: TransformerConfig) -> None:
     for name, (allowed, reason) in REFUSED.items():
-        if (value := getattr(config, name, allowed[0])) not in allowed:
+        is_unread = name.startswith("num_microbatches_with") and getattr(config, "pipeline_model_parallel_size", 1) == 1
+        if (value := getattr(config, name, allowed[0])) not in allowed and not is_unread:
             raise ValueError(f"nemo_distloss does not implement {name}={value!r}: {reason}")
     for name in ("cuda_graph_impl", "cuda_graph_scope"):  # a string, or a list of strings or of enums
         if "full_iteration" in str(getattr(config, name, None)):

@@ -7,9 +7,13 @@ from types import SimpleNamespace
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt import GPTModel
 from torch import nn
 
 from nemo_distloss.distributed.groups import STEP_GROUPS, Groups, Kind
+
+#: From Megatron-Core 0.16. In per-token mode its MoE layer then weighs a loss by the real tokens, not by all positions.
+MODELS_TAKE_PADDING = "padding_mask" in inspect.signature(GPTModel.forward).parameters
 
 _FSDP_FLAGS = ("use_megatron_fsdp", "use_custom_fsdp")
 _FSDP_MARKS = ("__fsdp_param__", "_mfsdp_parameter_group", "is_torch_fsdp2_param", "device_mesh")  # on a weight
@@ -53,8 +57,24 @@ def is_hybrid(core: LanguageModule) -> bool:
     return any(kind.__name__ == "HybridModel" for kind in type(core).__mro__)
 
 
-def forward_takes(core: LanguageModule, argument: str) -> bool:
-    return argument in inspect.signature(type(core).forward).parameters
+def _forward_names(kind: type) -> tuple[set[str], bool]:
+    """The arguments that a class's own ``forward`` names, and whether it passes others on."""
+    if "forward" not in vars(kind):
+        return set(), True
+    parameters = inspect.signature(vars(kind)["forward"]).parameters
+    return set(parameters), any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+
+
+def forward_takes(model: nn.Module, argument: str) -> bool:
+    """Whether the argument gets through the wrappers and subclasses to a ``forward`` that names it."""
+    for part in _wrappers(model):
+        for kind in type(part).__mro__[: type(part).__mro__.index(nn.Module)]:
+            names, passes_on = _forward_names(kind)
+            if argument in names:
+                return True
+            if not passes_on:
+                return False
+    return False
 
 
 def groups_of(model: nn.Module, *also_needed: Kind) -> Groups:

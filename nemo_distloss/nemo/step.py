@@ -69,10 +69,11 @@ class DrivenStep:
         item = next(items)
         copy = self._driver.micro_batch(batch_of(item))  # which the data step may change
         data = iter([(copy, *item[1:]) if isinstance(item, tuple) else copy])
-        with self._driver.head_on(chunk):
+        with self._driver.head_on(chunk, copy.depth_heads):
             output, reduction = self._nemo_forward_step(data, chunk)
         if chunk is self._last_chunk:
             reduction.batch = self._with_lost_keys(reduction.batch, batch_of(item))
+            reduction.batch.depth_heads = copy.depth_heads
         return output, reduction
 
     def _forward_step(self, items: Iterator[Item], chunk: llm.GPTModel) -> tuple[Any, Reduction]:

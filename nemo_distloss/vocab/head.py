@@ -33,7 +33,6 @@ class Head(ABC):
     shape: tuple[int, ...]  # of the labels
     device: torch.device
     dtype: torch.dtype  # of the results
-    _depths: Sequence["Head"] = ()  # under multi-token prediction: for the token after next, and so on
 
     @staticmethod
     def from_logits(logits: Tensor, *, vocab: Vocab | None = None) -> "Head":

@@ -12,6 +12,7 @@ from tests.megatron.harness import (
     dense_mean,
     dense_token_losses,
     gpt,
+    gpt_in_ddp,
     micro_batches,
     packed_text,
     sequences_of,
@@ -22,11 +23,13 @@ from tests.megatron.harness import (
 
 # isort: split
 from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
 from megatron.core.packed_seq_params import PackedSeqParams
 
 from nemo_distloss import Head
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss, sequence_sums
 from nemo_distloss.losses.batch import MicroBatch
+from nemo_distloss.megatron import ForwardStep
 from nemo_distloss.megatron.packing import as_one_row
 from tests.dense import assert_near
 from tests.parity import assert_exact, layout_id, whole
@@ -78,6 +81,37 @@ def test_packed_sequences_never_meet(megatron_ranks, batches, layout):
     assert_exact(results, mean_over_sequences)
 
 
+UNEVEN = [[0, 5, 16], [0, 16], [0, 1, 10, 16], [0, 7, 8, 15, 16]]
+
+
+def uneven_documents():
+    filled = torch.tensor([ends + [LENGTH] * (LENGTH + 1 - len(ends)) for ends in UNEVEN], dtype=torch.int32)
+    return as_megatron_lm_packs(cu_seqlens=filled, dataset_id=TOKEN_IDS.short())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tp": 2, "reads": on_the_first_tp_rank},
+        {"pp": 2, "variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"},
+    ],
+    ids=layout_id,
+)
+def test_documents_are_padded_for_the_zigzag(megatron_ranks, layout):
+    results = megatron_ranks(4, trained_on, uneven_documents(), BlendLoss(datasets=3), cp=2, **layout)[::-1]
+    assert_exact(results, lambda weights: dense_mean(weights, sequences_of(text(4), UNEVEN)))
+
+
+def padding_in_a_pipeline():
+    _, model = gpt_in_ddp(cp=2, pp=2)
+    with pytest.raises(ValueError, match="needs variable_seq_lengths, or data that is padded already"):
+        ForwardStep(num_microbatches=1)(iter(uneven_documents()), model)
+
+
+def test_a_pipeline_of_fixed_shapes_cannot_pad(megatron_ranks):
+    megatron_ranks(4, padding_in_a_pipeline)
+
+
 def test_a_batch_may_bring_its_packed_seq_params():
     parameters = PackedSeqParams(cu_seqlens_q=torch.tensor([0, 1, 3]), cu_seqlens_q_padded=torch.tensor([0, 2, 5]))
     assert sequence_sums(torch.ones(1, 5), {"packed_seq_params": parameters}).tolist() == [2, 3]
@@ -121,9 +155,38 @@ def test_padding_reaches_no_router_on_any_stage(megatron_ranks, ours):
     megatron_ranks(4, gradients_with_other_padding, tp=2, pp=2, build=partial(gpt, ours=ours))
 
 
+class PassingOn(GPTModel):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+def subclassed(config, **options):
+    model = gpt(config, ours=False, **options)
+    model.__class__ = PassingOn
+    return model
+
+
+@since(16)
+def test_padding_passes_through_a_subclass(megatron_ranks):
+    megatron_ranks(1, gradients_with_other_padding, build=subclassed)
+
+
+def in_both_modes(ours):
+    padding = (torch.arange(LENGTH) >= LENGTH // 2).repeat(4, 1)
+    batches = micro_batches(text(4) | {"loss_mask": ~padding, "padding_mask": padding})
+    settings = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "build": partial(gpt, ours=ours)}
+    results = (trained_on(batches, calculate_per_token_loss=mode, **settings) for mode in (False, True))
+    assert_near(*(torch.cat([piece.data.flatten() for piece in result.grads]) for result in results))
+
+
+@pytest.mark.parametrize("ours", [True, pytest.param(False, marks=since(18))], ids=["our layer", "Megatron's"])
+def test_padding_does_not_thin_the_balance_loss(megatron_ranks, ours):
+    megatron_ranks(2, in_both_modes, ours)
+
+
 def routing_padding():
     batch = text(2) | {"padding_mask": torch.zeros(2, LENGTH, dtype=torch.bool)}
-    with pytest.warns(UserWarning, match="takes no padding_mask before 0.16"):
+    with pytest.warns(UserWarning, match="takes no padding_mask"):
         trained_on([batch], num_moe_experts=4, build=partial(gpt, ours=False))
 
 
@@ -178,3 +241,9 @@ def test_a_bad_dataset_id(ids, problem):
 def test_bad_datasets(datasets):
     with pytest.raises(ValueError, match="datasets must be"):
         BlendLoss(datasets=datasets)
+
+
+@torch.no_grad()
+def test_validation_need_not_be_a_blend():
+    terms = BlendLoss(datasets=2).terms(text(2), Head.from_logits(torch.zeros(2, LENGTH, 37)))
+    assert set(terms) == set(BlendLoss(datasets=2).counts(text(2))) == {"lm_loss", "nll", "accuracy"}

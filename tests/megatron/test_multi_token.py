@@ -8,6 +8,7 @@ import torch
 
 from tests.megatron.harness import (
     BOUNDARIES,
+    RELEASE,
     VOCABULARY,
     dense_mean,
     gpt_in_ddp,
@@ -27,6 +28,7 @@ from tests import dense, dense_models
 from tests.parity import SCHEDULES, assert_exact, layout_id, whole
 
 MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.6}
+NEEDS_NO_METADATA = pytest.mark.skipif(RELEASE == (0, 16), reason="a later stage cannot list its weights there")
 
 
 def depth_means(weights, sequences):
@@ -59,13 +61,23 @@ def assert_matches(results, sequences):
         ({"tp": 2}, {"fused_head": False}),
         ({"cp": 2}, SCHEDULES["keep"]),
         ({"cp": 2, "calculate_per_token_loss": True}, SCHEDULES["chunk"]),
-        ({"pp": 2}, SCHEDULES["recompute"]),
+        pytest.param({"pp": 2}, SCHEDULES["recompute"], marks=NEEDS_NO_METADATA),
     ],
     ids=layout_id,
 )
 def test_the_gradient_is_exact(megatron_ranks, layout, step):
     results = megatron_ranks(2, trained_on, micro_batches(text(8)), step=step, **MTP, **layout)[::-1]
     assert_matches(results, sequences_of(text(8)))
+
+
+def per_token_losses(model, batch):
+    head = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    return head.cross_entropy(batch["labels"], reduction="none")
+
+
+def test_a_forward_of_the_users_own_need_not_return_the_head(megatron_ranks):
+    results = megatron_ranks(1, trained_on, micro_batches(text(4)), step={"forward": per_token_losses}, **MTP)
+    assert_matches(results, sequences_of(text(4)))
 
 
 @since(16)  # before that, Megatron's own MTP layer refuses them

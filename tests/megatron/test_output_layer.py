@@ -62,6 +62,33 @@ def test_the_head_goes_in_as_the_output_processor(megatron_ranks):
     megatron_ranks(1, seen_during_forward)
 
 
+def past_the_hooks(model, batch):
+    return model.module.forward(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+
+
+def test_a_direct_call_of_forward_still_gives_a_head(megatron_ranks):
+    results = megatron_ranks(1, trained_on, micro_batches(text(4)), step={"forward": past_the_hooks})
+    assert_exact(results, lambda weights: dense_mean(weights, sequences_of(text(4))))
+
+
+class Strict(torch.nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, tokens, positions, mask, labels=None):
+        return self.module(tokens, positions, mask, labels=labels)
+
+
+def in_a_strict_wrapper():
+    output, _ = ForwardStep(num_microbatches=1)(iter([text(2)]), Strict(gpt(start())))
+    assert isinstance(output, LinearHead)
+
+
+def test_a_wrapper_need_not_pass_the_processor_on(megatron_ranks):
+    megatron_ranks(1, in_a_strict_wrapper)
+
+
 @since(18)
 @pytest.mark.parametrize("fused", [True, False])
 def test_mups_output_scale(megatron_ranks, fused):

@@ -72,7 +72,7 @@ class Record:
     def on_train_step_end(self, context):
         parameters = {parameter: parameter.data for model in self.models for parameter in model.parameters()}
         for parameter in parameters:
-            parameter.data = parameter.main_grad
+            parameter.data = parameter.main_grad.to(parameter.dtype)  # another dtype would cost it DDP's hook
         grads = self._copies()
         for parameter, data in parameters.items():
             parameter.data = data

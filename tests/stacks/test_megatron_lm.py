@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import TestCase, mock
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ from tests.megatron.test_multi_token import depth_means
 from tests.stacks.harness import GLOBAL_BATCH, STEPS, Record, assert_steps_exact, by_step, layers, printing
 
 # isort: split
+from megatron.core import rerun_state_machine
 from megatron.core.enums import ModelType
 from megatron.training import argument_utils, pretrain, training
 from megatron.training.arguments import parse_and_validate_args
@@ -27,6 +28,7 @@ from megatron.training.global_vars import get_train_state, set_run_config
 
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep
+from nemo_distloss.megatron.loops import Loop, running_loop
 from tests.parity import whole
 
 FLAGS = f"""
@@ -130,7 +132,9 @@ def test_the_logs_keep_their_keys(alone):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--tensor-model-parallel-size 2 --sequence-parallel", VIRTUAL], ids=["tp", "virtual"]
+    "flags",
+    ["--tensor-model-parallel-size 2 --sequence-parallel", VIRTUAL, "--context-parallel-size 2"],
+    ids=["tp", "virtual", "cp"],
 )
 def test_packed_documents(megatron_ranks, corpus, alone, flags):
     results = megatron_ranks(2, train, corpus, f"{PACKED} {flags}", provider=example.datasets)
@@ -203,9 +207,12 @@ def middle_stage_of_packed_data(corpus):
     """The other stages would wait for it, so it is called by itself."""
 
     def call_the_middle_stage(context):
-        step = ForwardStep()
-        with pytest.raises(ValueError, match="inter-document-masking keeps documents apart, and this middle"):
-            step(None, context.model[1 - dist.get_rank()])
+        chunk = context.model[1 - dist.get_rank()]
+        assert type(running_loop(None)) is Loop  # as it is for any loop of the user's own, here
+        with pytest.raises(ValueError, match="keeps documents apart, and this middle pipeline stage has none"):
+            training.train_step(
+                None, None, context.model, context.optimizer, None, chunk.config, lambda **_: ForwardStep()(None, chunk)
+            )
         raise StopIteration
 
     with mock.patch.object(Record, "on_train_start", staticmethod(call_the_middle_stage)), pytest.raises(StopIteration):
@@ -220,9 +227,9 @@ def spiking(corpus):
     loss = Damaged()
     loss.healthy, loss.factor = 102, 1e3  # the check first watches 100
     flags = "--rerun-mode disabled --check-for-spiky-loss --micro-batch-size 1 --train-iters 13 --num-layers 1"
-    with TestCase().assertLogs("megatron.core.rerun_state_machine", "WARNING") as logs:
+    with mock.patch.object(rerun_state_machine.logger, "warning") as warning:
         train(corpus, flags, loss)
-    return sum("Spiky loss" in line for line in logs.output)
+    return sum("Spiky loss" in str(call) for call in warning.call_args_list)
 
 
 def test_a_spike_is_reported(megatron_ranks, corpus):
