@@ -8,13 +8,16 @@ from typing import Any
 
 from nemo_distloss import stored as stored  # from here on, what older checkpoints name can be imported
 from nemo_distloss.vocab.cross_entropy import cross_entropy, dist_cross_entropy, linear_cross_entropy
+from nemo_distloss.vocab.divergence import divergence, linear_divergence
 from nemo_distloss.vocab.embedding import Embedding1D, VocabParallelEmbedding1D
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.log_probs import (
     compute_log_probs,
     linear_compute_log_probs,
+    linear_log_probs_at,
     linear_token_log_probs,
+    log_probs_at,
     token_log_probs,
     vocab_parallel_log_softmax,
 )
@@ -30,9 +33,13 @@ __all__ = [
     "compute_log_probs",
     "cross_entropy",
     "dist_cross_entropy",
+    "divergence",
     "linear_compute_log_probs",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs_at",
     "linear_token_log_probs",
+    "log_probs_at",
     "token_log_probs",
     "vocab_parallel_log_softmax",
 ]
@@ -42,8 +49,10 @@ _NEMO_NAMES = (
     "BERTLossReduction",
     "DPOLossReduction",
     "DistLoss",
+    "DistillationLossReduction",
     "HardNegativeRankingLoss",
     "MaskedTokenLossReduction",
+    "PolicyLossReduction",
 )
 
 

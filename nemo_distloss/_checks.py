@@ -38,6 +38,17 @@ def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch
         raise ValueError(f"{name} must be on {device}, got {tensor.device}")
 
 
+def checked_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """``mask`` as booleans, and all true for ``None``. Weights are refused, because they would not be applied."""
+    if mask is None:
+        return torch.ones(shape, dtype=torch.bool, device=device)
+    check_shape("mask", mask, shape, device)
+    if mask.dtype != torch.bool:
+        ok = (mask == 0) | (mask == 1)
+        check_values(ok, "mask must hold booleans, or 0 and 1", lambda: mask[~ok][0].item())
+    return mask.bool()
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

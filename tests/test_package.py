@@ -55,7 +55,7 @@ def test_importing_the_core_loads_nothing_else_and_changes_nothing():
     program = """
 import sys, torch
 before = torch.cuda.current_device
-import nemo_distloss, nemo_distloss.cpu, nemo_distloss.losses, nemo_distloss.moe
+import nemo_distloss, nemo_distloss.cpu, nemo_distloss.losses, nemo_distloss.moe, nemo_distloss.rl
 import nemo_distloss.cli.check, nemo_distloss.cli.bench.head
 assert not {"megatron", "nemo", "lightning", "transformers", "hydra"} & set(sys.modules)
 assert torch.cuda.current_device is before

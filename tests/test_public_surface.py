@@ -19,7 +19,15 @@ METHODS = {
     "VocabParallelEmbedding1D": ["from_native_module", "forward", "sharded_state_dict"],
     "FusedHead": ["on"],
     "ForwardStep": ["__call__"],
-    "Head": ["from_logits", "from_hidden", "cross_entropy", "token_log_probs", "sum_over_tokens"],
+    "Head": [
+        "from_logits",
+        "from_hidden",
+        "cross_entropy",
+        "token_log_probs",
+        "sum_over_tokens",
+        "log_probs_at",
+        "divergence",
+    ],
     "Loss": ["counts", "terms", "weight", "report"],
     "MoeLayer": ["forward"],
     "Objective": ["count", "loss_func", "reduce", "metrics"],
@@ -42,7 +50,7 @@ def keys(prefix, values):
 
 
 def surface():
-    for suffix in ("", ".losses", ".moe", ".megatron", ".nemo", ".cpu"):
+    for suffix in ("", ".losses", ".moe", ".rl", ".megatron", ".nemo", ".cpu"):
         module = importlib.import_module(f"nemo_distloss{suffix}")
         for name in module.__all__:
             member = getattr(module, name)

@@ -19,6 +19,16 @@ The last three are 0 unless asked for. A row without a finite entry has m = -inf
 Between the two passes come two small steps. ``finish_rows`` merges the statistics of a row's shards and makes
 its ``Summary``. ``grad_factors`` turns the gradient of that summary into the five numbers.
 
+A divergence takes a student's row and a teacher's, and each one's normalizer, ``(m, log(sum(e)))`` of the whole
+row. With ``q`` and ``p`` their softmaxes, the mixture ``M`` is ``q`` for the forward KL, ``p`` for the reverse KL, and
+``beta * p + (1 - beta) * q`` for the JSD. A product with a probability of 0 is 0. ``divergence_sums`` gives::
+
+    sum(p * log(p / M)), sum(q * log(q / M))
+
+``divergence_grad`` takes two more numbers, ``(mean, w)``, and writes over the student's logits::
+
+    w * (q - p) * du/dx for the forward KL, and otherwise w * q * (log(q / M) - mean) * du/dx
+
 A negative label marks a row that does not count. It is never read: its statistics, factors and gradient are 0.
 """
 
@@ -32,6 +42,7 @@ MAX, SUM_EXP, TARGET, SUM, SUM_ED, ARGMAX = range(6)
 NUM_STATS = 6
 NUM_FACTORS = 5
 MAX_VOCABULARY = 2**24  # ids travel with the statistics, and fp32 holds integers exactly up to here
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
 
 
 class RowSpec(NamedTuple):
@@ -42,6 +53,14 @@ class RowSpec(NamedTuple):
     with_sum: bool = False
     with_entropy: bool = False  # SUM_ED forward, b backward
     with_argmax: bool = False
+
+
+class PairSpec(NamedTuple):
+    kind: str  # one of DIVERGENCES
+    beta: float = 0.5
+    scale: float = 1.0
+    softcap: float = 0.0
+    teacher_softcap: float = 0.0
 
 
 class Summary(NamedTuple):
@@ -72,6 +91,20 @@ class Kernel(Protocol):
         self, stats: Tensor, labels: Tensor, grads: Sequence[Tensor | None], scale: float, size: int
     ) -> Tensor:
         """``grads`` are those of the summary's first four fields. ``None`` stands for 0."""
+
+    def divergence_sums(
+        self, logits: Tensor, teacher: Tensor, labels: Tensor, normalizers: Tensor, spec: PairSpec
+    ) -> Tensor:
+        """Here both models' logits are ``[rows, width]`` without padding, and may differ in dtype."""
+
+    def divergence_grad(
+        self, logits: Tensor, teacher: Tensor, labels: Tensor, factors: Tensor, spec: PairSpec
+    ) -> None: ...
+
+
+def block_elements(device: torch.device) -> int:
+    """How many logits plain torch should take at once: to stay in a CPU's cache, or to amortise the launches."""
+    return 2**18 if device.type == "cpu" else 2**25
 
 
 def stat_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,7 +1,7 @@
 """The kernels as registered torch operators, so that ``torch.compile`` can trace through their callers.
 
 Here ``logits`` is ``[..., width]`` with any strides, ``labels`` has one entry for each of its rows, and
-the trailing arguments are the fields of a ``RowSpec``.
+the trailing arguments are the fields of a ``RowSpec``. A divergence takes ``[rows, width]`` and a ``PairSpec``.
 """
 
 from typing import Any
@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.kernels.backends import select
-from nemo_distloss.kernels.interface import MAX, NUM_FACTORS, NUM_STATS, RowSpec, empty_finished_rows, stat_dtype
+from nemo_distloss.kernels.interface import (
+    MAX,
+    NUM_FACTORS,
+    NUM_STATS,
+    PairSpec,
+    RowSpec,
+    empty_finished_rows,
+    stat_dtype,
+)
 
 _SPEC = "SymInt start, SymInt valid, float scale, float softcap, bool with_sum, bool with_entropy, bool with_argmax"
+_PAIR_SPEC = "str kind, float beta, float scale, float softcap, float teacher_softcap"
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -85,6 +94,25 @@ def _grad_factors(stats: Tensor, labels: Tensor, scale: float, size: int, *grads
     return select(stats.device)[1].grad_factors(stats.contiguous(), labels.contiguous().view(-1), grads, scale, size)
 
 
+def _new_sums(logits: Tensor, teacher: Tensor, labels: Tensor, normalizers: Tensor, *_: Any) -> Tensor:
+    return normalizers.new_empty(len(labels), 2)
+
+
+def _divergence_sums(logits: Tensor, teacher: Tensor, labels: Tensor, normalizers: Tensor, *fields: Any) -> Tensor:
+    if not logits.numel():
+        return normalizers.new_zeros(len(labels), 2)
+    tensors = _as_rows(logits)[0], _as_rows(teacher)[0], labels.contiguous(), normalizers.contiguous()
+    return select(logits.device)[1].divergence_sums(*tensors, PairSpec(*fields))
+
+
+def _divergence_grad_(logits: Tensor, teacher: Tensor, labels: Tensor, factors: Tensor, *fields: Any) -> None:
+    """``logits`` has unit stride along a row."""
+    if logits.numel():
+        tensors = logits, _as_rows(teacher)[0], labels.contiguous(), factors.contiguous()
+        select(logits.device)[1].divergence_grad(*tensors, PairSpec(*fields))
+        torch.autograd.graph.increment_version(logits)
+
+
 def _register(name: str, schema: str, run: Any, fake: Any) -> Any:
     torch.library.define(f"nemo_distloss::{name}", schema)
     torch.library.impl(f"nemo_distloss::{name}", "default", run)
@@ -111,4 +139,16 @@ grad_factors = _register(
     "Tensor? log_prob, Tensor? log_sum_exp, Tensor? mean_log_prob, Tensor? entropy) -> Tensor",
     _grad_factors,
     _new_factors,
+)
+divergence_sums = _register(
+    "divergence_sums",
+    f"(Tensor logits, Tensor teacher, Tensor labels, Tensor normalizers, {_PAIR_SPEC}) -> Tensor",
+    _divergence_sums,
+    _new_sums,
+)
+divergence_grad_ = _register(
+    "divergence_grad_",
+    f"(Tensor(a!) logits, Tensor teacher, Tensor labels, Tensor factors, {_PAIR_SPEC}) -> ()",
+    _divergence_grad_,
+    lambda *_: None,
 )

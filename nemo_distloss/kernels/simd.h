@@ -81,6 +81,21 @@ INLINE Real exp2_of(Real t) {
   return std::exp2(t);
 }
 
+// log2(x) for a normal, positive x, to 2e-7. With x = 2^n * f and f near 1, it is a series in (f - 1) / (f + 1).
+INLINE Floats log2_of(Floats x) {
+  constexpr uint32_t kOne = 0x3f800000u, kRootHalf = 0x3f3504f3u;
+  const Words moved = bits<Words>(x) + (kOne - kRootHalf);
+  const Floats n = bits<Floats>(moved >> 23 | 0x4b000000u) - (8388608.0f + 127);
+  const Floats f = bits<Floats>((moved & 0x007fffffu) + kRootHalf);
+  const Floats t = (f - 1.0f) / (f + 1.0f), s = t * t;
+  return n + t * (2.88539008f + s * (0.96179669f + s * (0.57707802f + s * (0.41219858f + s * 0.32059890f))));
+}
+
+template <class Real>
+INLINE Real log2_of(Real x) {
+  return std::log2(x);
+}
+
 INLINE Floats tanh_of(Floats x) {
   const Words sign = bits<Words>(x) & 0x80000000u;
   const Floats size = bits<Floats>(bits<Words>(x) ^ sign);
@@ -136,6 +151,20 @@ struct Float16 {
     return half << 16 | (bits<Words>(x) & 0x80000000u);
   }
 };
+
+// kLanes 16-bit elements, in order, to and from the upper halves of words.
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+INLINE Words load_halves(const uint16_t* p) {
+  Halves halves;
+  std::memcpy(&halves, p, sizeof halves);
+  return __builtin_convertvector(halves, Words) << 16;
+}
+
+INLINE void store_halves(uint16_t* p, Words words) {
+  const Halves halves = __builtin_convertvector(words >> 16, Halves);
+  std::memcpy(p, &halves, sizeof halves);
+}
 
 // Reads and writes one element, or kStep of them as two vectors in no particular order.
 template <class Format>

@@ -14,15 +14,18 @@ from nemo_distloss.kernels.interface import (
     SUM_EXP,
     TARGET,
     RowSpec,
+    block_elements,
     merge_stats,
     stat_dtype,
 )
+from nemo_distloss.kernels.torch_divergence import divergence_grad, divergence_sums
+
+__all__ = ["divergence_grad", "divergence_sums", "finish_rows", "grad_factors", "row_grad", "row_stats"]
 
 
 def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
     outer, inner, width = logits.shape
-    elements = 2**18 if logits.device.type == "cpu" else 2**25  # stay in cache; or amortise the launches
-    rows = max(1, elements // width)
+    rows = max(1, block_elements(logits.device) // width)
     step = max(1, rows // inner)
     for a in range(0, outer, step):
         for b in range(0, inner, rows):

@@ -15,24 +15,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nemo_distloss.kernels.interface import NUM_STATS, RowSpec, stat_dtype
-from nemo_distloss.kernels.triton_summary import finish_rows, grad_factors, on_device_of
+from nemo_distloss.kernels.triton_common import block_size, cut_rows, on_device_of, tanh, warps_for
+from nemo_distloss.kernels.triton_divergence import divergence_grad, divergence_sums
+from nemo_distloss.kernels.triton_summary import finish_rows, grad_factors
 
-__all__ = ["finish_rows", "grad_factors", "row_grad", "row_stats"]
-
-_BLOCK = 4096
-_WARPS = 8
-_PROGRAMS = 1024  # several for each multiprocessor of current GPUs
-
-
-@triton.jit
-def _tanh(x):
-    e = tl.exp(-2.0 * tl.abs(x))
-    far = (1.0 - e) / (1.0 + e)
-    # Near 0 the quotient cancels and the series does not. Its first omitted term sets the border.
-    s = x * x
-    near = x - x * s * (945.0 - s * (378.0 - s * (153.0 - s * 62.0))) / 2835.0
-    border = 0.03125 if x.dtype == tl.float64 else 0.25
-    return tl.where(tl.abs(x) < border, near, tl.where(x < 0, -far, far))
+__all__ = ["divergence_grad", "divergence_sums", "finish_rows", "grad_factors", "row_grad", "row_stats"]
 
 
 @triton.jit
@@ -84,8 +71,8 @@ def stats_kernel(
         top = tl.maximum(top, block_top)
         raised = top
         if SOFTCAP != 0:
-            u = tl.where(inside, SOFTCAP * _tanh(u / SOFTCAP), float("-inf"))
-            raised = SOFTCAP * _tanh(top / SOFTCAP)
+            u = tl.where(inside, SOFTCAP * tanh(u / SOFTCAP), float("-inf"))
+            raised = SOFTCAP * tanh(top / SOFTCAP)
         shift = tl.where(raised == float("-inf"), 0.0, raised)
         moved = (maximum - shift) * SCALE
         weight = tl.exp(moved)
@@ -104,7 +91,7 @@ def stats_kernel(
     here = (column >= first * BLOCK) & (column < tl.minimum(last * BLOCK, valid))
     target = tl.load(x_row + column, mask=here, other=0.0).to(real)
     if SOFTCAP != 0:
-        target = SOFTCAP * _tanh(target / SOFTCAP)
+        target = SOFTCAP * tanh(target / SOFTCAP)
     best = tl.zeros((), real)
     if WITH_ARGMAX:  # only the block that holds the maximum is read again
         candidates = top_block * BLOCK + tl.arange(0, BLOCK)
@@ -153,7 +140,7 @@ def grad_kernel(
     x_row = logits + _row_offset(row, inner, outer_stride, inner_stride, ALIGN)
     u = tl.load(x_row + columns, mask=stored & (label >= 0), other=0.0).to(factors.dtype.element_ty)
     if SOFTCAP != 0:
-        squashed = _tanh(u / SOFTCAP)
+        squashed = tanh(u / SOFTCAP)
         u = SOFTCAP * squashed
     d = (u - tl.where(maximum == float("-inf"), 0.0, maximum)) * SCALE
     e = tl.exp(d)
@@ -186,19 +173,13 @@ def _constants(spec: RowSpec, align: int, block: int) -> dict[str, Any]:
         "WITH_ENTROPY": spec.with_entropy,
         "ALIGN": align,
         "BLOCK": block,
-        "num_warps": max(1, _WARPS * block // _BLOCK),
+        "num_warps": warps_for(block),
     }
 
 
-def _block_size(width: int) -> int:
-    return min(_BLOCK, max(128, triton.next_power_of_2(width)))
-
-
 def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
-    rows, align, block = len(labels), _alignment(logits), _block_size(logits.shape[2])
-    blocks = triton.cdiv(spec.valid, block)
-    span = triton.cdiv(blocks, max(1, _PROGRAMS // rows))
-    parts = triton.cdiv(blocks, span)
+    rows, align, block = len(labels), _alignment(logits), block_size(logits.shape[2])
+    span, parts = cut_rows(rows, triton.cdiv(spec.valid, block))
     stats = logits.new_empty(parts, rows, NUM_STATS, dtype=stat_dtype(logits.dtype))
     shape = (logits.shape[1], *_strides(logits, align), span, spec.start, spec.valid)
     wanted = {"WITH_SUM": spec.with_sum, "WITH_ARGMAX": spec.with_argmax}
@@ -209,7 +190,7 @@ def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
 
 def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None:
     _, inner, width = logits.shape
-    align, block = _alignment(logits, out), _block_size(width)
+    align, block = _alignment(logits, out), block_size(width)
     shape = (inner, *_strides(logits, align), *_strides(out, align), width, spec.start, spec.valid)
     with on_device_of(logits):
         launch = grad_kernel[(len(labels) * triton.cdiv(width, block),)]

@@ -1,15 +1,13 @@
 """The Triton kernel's two small steps, one launch each. ``torch_kernel`` has the same formulas in torch."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nemo_distloss.kernels.interface import NUM_FACTORS, empty_finished_rows
+from nemo_distloss.kernels.triton_common import on_device_of
 
 _ROWS = 128  # for each program
 
@@ -127,10 +125,6 @@ def factors_kernel(
     tl.store(factors + row * 5 + 2, b * SCALE, mask=inside)
     tl.store(factors + row * 5 + 3, c * SCALE, mask=inside)
     tl.store(factors + row * 5 + 4, t * SCALE, mask=inside)
-
-
-def on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:

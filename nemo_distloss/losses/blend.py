@@ -8,29 +8,19 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_count, check_integer, check_values
 from nemo_distloss.kernels.interface import Summary
+from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, required
-from nemo_distloss.losses.masked_token import MaskedTokenLoss, token_weights, weighted
-from nemo_distloss.losses.sequences import packed_boundaries, per_token
+from nemo_distloss.losses.masked_token import MaskedTokenLoss, weighted
+from nemo_distloss.losses.sequences import at_each_token
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.formula import CrossEntropy
 
 
 def _dataset_of_each_token(batch: Batch, like: Tensor) -> Tensor:
-    ids = required(batch, "dataset_id")
-    check_integer("dataset_id", ids)
-    ids = ids.to(like.device, torch.long)
-    if ids.shape == like.shape:
-        return ids
-    if ids.shape == (len(like),):
-        return ids[:, None].expand_as(like)
-    boundaries = packed_boundaries(batch)
-    if boundaries is None or ids.shape != (len(boundaries) - 1,):
-        sequences = len(like) if boundaries is None else len(boundaries) - 1
-        raise ValueError(
-            f"dataset_id must have shape ({sequences},), for each sequence, or {tuple(like.shape)}, for each token, "
-            f"got {tuple(ids.shape)}"
-        )
-    return per_token(ids, like, batch)
+    check_integer("dataset_id", required(batch, "dataset_id"))
+    if batch["dataset_id"].shape == (len(like),):  # a row's, even if it is packed
+        return batch["dataset_id"].to(like.device, torch.long)[:, None].expand_as(like)
+    return at_each_token(batch, "dataset_id", like).long()
 
 
 @storable

@@ -10,21 +10,13 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_choice, check_shape
 from nemo_distloss._numbers import as_divisor
-from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.interface import Summary, stat_dtype
-from nemo_distloss.losses.batch import Batch, MicroBatch, required
+from nemo_distloss.losses.averaging import Average, token_weights
+from nemo_distloss.losses.batch import Batch, required
 from nemo_distloss.losses.loss import Loss, uses_head
-from nemo_distloss.losses.sequences import per_token, sequence_sums
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.formula import CrossEntropy
 from nemo_distloss.vocab.head import Head
-
-
-def token_weights(batch: Batch) -> Tensor:
-    """``loss_mask``, which may hold any weights, with 0 where the label is -100."""
-    weights = required(batch, "loss_mask").double()
-    labels = batch.get("labels")
-    return weights if labels is None else torch.where(labels == -100, 0, weights)
 
 
 def weighted(losses: Tensor, weights: Tensor) -> Tensor:
@@ -62,22 +54,14 @@ class MaskedTokenLoss(Loss):
         CrossEntropy(self.label_smoothing, self.z_loss)
         self._token_term = "lm_loss" if self.average == "token" else None
 
-    def _weights(self, tokens: Tensor, batch: Batch) -> Tensor:
-        if self.average == "token":
-            return tokens
-        # Every CP rank counts every sequence, to keep the count whole, so the sum is multiplied to match.
-        lengths = per_token(as_divisor(sequence_sums(tokens, batch)), tokens, batch)
-        return tokens * size_of(MicroBatch.of(batch).groups.cp) / lengths
-
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)
-        items = tokens if self.average == "token" else sequence_sums(tokens, batch) != 0
-        return {"lm_loss": items.sum(), "nll": tokens.sum(), "accuracy": tokens.sum()}
+        return {"lm_loss": Average(self.average).count(tokens, batch), "nll": tokens.sum(), "accuracy": tokens.sum()}
 
     @uses_head(token_weights, "lm_loss")
     def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
         tokens = token_weights(batch)
-        weights = self._weights(tokens, batch)
+        weights = Average(self.average).weights(tokens, batch)
         if not isinstance(output, Head):  # the model ran its own cross-entropy
             if self.label_smoothing or self.z_loss:
                 raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")

@@ -10,9 +10,9 @@ from torch import Tensor
 from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries
+from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, MicroBatch, required
 from nemo_distloss.losses.loss import HeadUse, Loss
-from nemo_distloss.losses.masked_token import token_weights
 from nemo_distloss.losses.sequences import packed_boundaries, positions_held
 from nemo_distloss.vocab.formula import CrossEntropy
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_range, check_shape
+from nemo_distloss.losses.averaging import counted_only, token_weights
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
 from nemo_distloss.losses.loss import Loss, uses_head
-from nemo_distloss.losses.masked_token import token_weights, weighted
+from nemo_distloss.losses.masked_token import weighted
 from nemo_distloss.losses.preference_formulas import FORMULAS, Settings, scores
 from nemo_distloss.losses.sequences import per_token, sequence_sums
 from nemo_distloss.stored import storable
@@ -22,7 +23,8 @@ def answer_log_probs(batch: Batch, output: Head | Tensor) -> Tensor:
     """Each sequence's summed log-prob over the tokens that ``loss_mask`` selects."""
     weights = token_weights(batch)
     if isinstance(output, Head):
-        log_probs = output.token_log_probs(torch.where(weights != 0, required(batch, "labels"), -100)).log_probs
+        labels = counted_only(batch, weights)
+        log_probs = output.token_log_probs(labels).log_probs
     else:  # the model ran its own cross-entropy
         log_probs = -output
     # Rewards are small differences of large sums, so those are kept in fp64.

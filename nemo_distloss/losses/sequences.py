@@ -12,7 +12,7 @@ from nemo_distloss.distributed.sequence import (
     sum_sequences,
     zigzag_multiple,
 )
-from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.batch import Batch, MicroBatch, required
 
 # Megatron-Bridge's keys, then Megatron-LM's and NeMo's. The first that a batch has is the one meant.
 _PADDED_KEYS = ("cu_seqlens_q_padded", "cu_seqlens_q", "cu_seqlens_padded", "cu_seqlens")
@@ -83,3 +83,21 @@ def per_token(sequence_values: Tensor, like: Tensor, batch: Batch) -> Tensor:
     if offsets is None:
         return sequence_values[:, None].expand_as(like)
     return sequence_values.repeat_interleave(offsets.diff().to(like.device), output_size=like.shape[1])[None]
+
+
+def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
+    """A field that may have one value for each token or for each sequence, in the shape of this rank's tokens."""
+    values = torch.as_tensor(required(batch, key)).to(like.device)
+    boundaries = packed_boundaries(batch)
+    sequences = len(like) if boundaries is None else len(boundaries) - 1
+    whole = getattr(batch, "whole", None) or {}
+    ranks = size_of(MicroBatch.of(batch).groups.cp)
+    was_not_cut = ranks > 1 and getattr(whole.get(key), "shape", None) == like.shape  # so it only seems to fit
+    if values.shape == like.shape and not was_not_cut:
+        return values
+    if values.shape == (sequences,) or (boundaries is not None and values.shape == (1, sequences)):
+        return per_token(values.flatten(), like, batch)
+    raise ValueError(
+        f"{key} must have shape ({sequences},), for each sequence, or {(len(like), like.shape[1] * ranks)}, "
+        f"for each token, got {tuple(values.shape)}"
+    )

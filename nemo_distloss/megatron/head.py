@@ -19,7 +19,8 @@ from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusin
 from nemo_distloss.megatron.prediction import Predictor
 from nemo_distloss.megatron.wrappers import forward_takes, fsdp_wrapper, groups_of, language_model
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import Head, LogitsHead
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.logits_head import LogitsHead
 from nemo_distloss.vocab.plan import HeadOptions, Plan, Schedule, check_fused
 
 #: Gives the further arguments for a call of the model that has labels.

@@ -1,7 +1,6 @@
 """Turns a model's final hidden states into a ``Head``, with or without running its output layer."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,35 +10,23 @@ import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor, nn
 
-from nemo_distloss.kernels.interface import Summary
 from nemo_distloss.megatron.main_grad import ForecastRecord, MainGrad, has_main_grad
 from nemo_distloss.megatron.output_layer import masks_padding, output_scale, softcap_of
 from nemo_distloss.megatron.wrappers import data_parallel_wrapper, language_model
-from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import Head, LogitsHead
+from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.logits_head import LogitsHead
 from nemo_distloss.vocab.plan import HeadOptions, Plan
-from nemo_distloss.vocab.softmax import Softmax
 
 
 class _SoftCappedHead(LinearHead):
     """For a layer that caps its logits. The kernels apply one cap, so a loss that adds another gets the logits."""
 
-    softcap: float
     unfused: Callable[[], Head]
 
-    def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        if softmax.softcap is not None:
-            return self.unfused()._summarize(labels, softmax)
-        return super()._summarize(labels, dataclasses.replace(softmax, softcap=self.softcap))
-
-    def _sum(
-        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
-    ) -> tuple[Tensor, Summary]:
-        if softmax.softcap is not None:
-            return self.unfused()._sum(formula, labels, softmax, per_token)
-        return super()._sum(formula, labels, dataclasses.replace(softmax, softcap=self.softcap), per_token)
+    def _with_softcap(self, softcap: float | None) -> tuple[Head, float | None]:
+        return (self, self._softcap) if softcap is None else (self.unfused(), softcap)
 
 
 @dataclass
@@ -100,13 +87,13 @@ class Predictor:
             return self.from_logits(logits)
 
         if softcap is not None:
-            vars(head).update(softcap=softcap, unfused=unfused)
+            vars(head).update(_softcap=softcap, unfused=unfused)
         return head, output.bias if output.skip_bias_add else None
 
     def from_logits(self, logits: Tensor) -> LogitsHead:
         whole = logits.shape[-1] == self.core.vocab_size  # a layer that gathers its output
         group = None if whole else self.core.pg_collection.tp
-        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, group))
+        return LogitsHead(logits.transpose(0, 1), Vocab(self.vocab_size, group), sequence_dim=1)
 
     def predict_depths(self, depths: Sequence[Tensor], fuses: bool) -> list[Head]:
         """The heads of multi-token prediction, which share the model's output layer."""

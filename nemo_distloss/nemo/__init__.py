@@ -9,10 +9,12 @@ from nemo_distloss.nemo.callback import DistLoss  # noqa: E402
 from nemo_distloss.nemo.reductions import (  # noqa: E402
     BERTInBatchExclusiveHardNegativesRankingLoss,
     BERTLossReduction,
+    DistillationLossReduction,
     DPOLossReduction,
     HardNegativeRankingLoss,
     LossReduction,
     MaskedTokenLossReduction,
+    PolicyLossReduction,
 )
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "BERTLossReduction",
     "DPOLossReduction",
     "DistLoss",
+    "DistillationLossReduction",
     "HardNegativeRankingLoss",
     "LossReduction",
     "MaskedTokenLossReduction",
+    "PolicyLossReduction",
 ]

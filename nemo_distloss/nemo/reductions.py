@@ -15,7 +15,15 @@ from torch import Tensor, nn
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss._console import warn
-from nemo_distloss.losses import BertLoss, Loss, MaskedTokenLoss, PreferenceLoss, RankingLoss
+from nemo_distloss.losses import (
+    BertLoss,
+    DistillationLoss,
+    Loss,
+    MaskedTokenLoss,
+    PolicyLoss,
+    PreferenceLoss,
+    RankingLoss,
+)
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.objective import Objective, Report
 from nemo_distloss.stored import storable
@@ -137,6 +145,24 @@ class DPOLossReduction(Reduction):
     @_with_options_of(PreferenceLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(PreferenceLoss(**options), validation_step, val_drop_last)
+
+
+@storable
+class PolicyLossReduction(Reduction):
+    """PPO, GRPO and their kin; the keyword arguments and the batch are those of ``losses.PolicyLoss``."""
+
+    @_with_options_of(PolicyLoss)
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
+        super().__init__(PolicyLoss(**options), validation_step, val_drop_last)
+
+
+@storable
+class DistillationLossReduction(Reduction):
+    """Distillation; the keyword arguments and the batch are those of ``losses.DistillationLoss``."""
+
+    @_with_options_of(DistillationLoss)
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
+        super().__init__(DistillationLoss(**options), validation_step, val_drop_last)
 
 
 class _RankingReduction(Reduction):

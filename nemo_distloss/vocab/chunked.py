@@ -1,4 +1,4 @@
-"""The fused head's schedule ``chunk``, for a sum over tokens. Each chunk costs one all-gather.
+"""The fused head's schedule ``chunk``, for a sum over tokens. Each chunk costs the op's collectives.
 
 A token's loss depends on that token alone, so a chunk's gradients can be made during forward, while its
 logits exist. All that they lack is the sum's own weight in the final loss. Backward multiplies them by it,
@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order
-from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.plan import spans
 from nemo_distloss.vocab.projection import Gradients
+from nemo_distloss.vocab.row_op import Fields, join_fields, map_fields
 from nemo_distloss.vocab.schedules import HeadCall, Inputs, input_grads, new_weight_grad
-from nemo_distloss.vocab.softmax import map_summary
 
 _FP16_PEAK = 2.0**14  # for the logits' gradient: a quarter of the largest fp16 number
 
@@ -36,17 +36,17 @@ class _EarlyGradients:
 
 def sum_in_chunks(
     call: HeadCall, inputs: Inputs, formula: SumFormula, per_token: Sequence[Tensor], foreseen: Tensor | None
-) -> tuple[Tensor, Summary]:
-    """The formula's sum over ``call.rows``, and their summary. ``foreseen`` needs a sink of at least fp32."""
+) -> tuple[Tensor, Fields]:
+    """The formula's sum over ``call.rows``, and their results. ``foreseen`` needs a sink of at least fp32."""
     chunks = spans(len(call.rows), call.plan.chunk_rows)
     pieces = [values.split([span.stop - span.start for span in chunks]) for values in per_token]
     runner = _ChunkRunner(call, inputs, formula, foreseen)
     with nullcontext() if foreseen is None or call.sink is None else call.sink.adding_ahead():
         results = [runner.run(span, [piece[number] for piece in pieces]) for number, span in enumerate(chunks)]
-    sums, factors, summaries = zip(*results, strict=True)
+    call.op.release()
+    sums, factors, fields = zip(*results, strict=True)
     loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), torch.cat(factors), call, runner.early)
-    fields: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*summaries, strict=True)]
-    return loss, Summary(*fields)
+    return loss, join_fields(fields)
 
 
 class _ChunkRunner:
@@ -59,42 +59,41 @@ class _ChunkRunner:
         self.formula = formula
         self.early = _new_gradients(call, inputs, foreseen)
         self.projection = call.projection(inputs)
-        self.logits = self.projection.new_storage(call.plan.chunk_rows)
+        self.logits = self.projection.linear.new_storage(call.plan.chunk_rows)
 
     @torch.no_grad()
-    def run(self, span: slice, per_token: Sequence[Tensor]) -> tuple[Tensor, Tensor, Summary]:
-        """The chunk's sum, the factors of its gradient, and its summary."""
+    def run(self, span: slice, per_token: Sequence[Tensor]) -> tuple[Tensor, Tensor, Fields]:
+        """The chunk's sum, the factors of its gradient, and its results."""
         rows = self.call.rows
-        softmax = self.call.softmax
+        op = self.call.op
         early = self.early
-        is_first = span.start == 0
-        labels = rows.labels[span]
         hidden = rows.read(self.hidden, self.call.dtype, span)
-        stats = self.projection.stats(hidden, labels, self.logits)
-        # On a wrong split the ranks' chunks may differ, so the first message, which finds that out, has one size.
-        stats, summary = softmax.finish(stats, labels, padded_rows=len(rows) if is_first else 0)
-        total, upstream = _differentiate(self.formula, summary, per_token)
-        factors = softmax.factors(stats, labels, upstream)
+        saved, fields = op.forward(self.projection.linear.logits(hidden, self.logits), span)
+        total, upstream = _differentiate(self.formula, fields, per_token)
+        factors = op.factors(saved, span, upstream)
         with rows.writing(early.hidden, span) as hidden_grad:
-            add_to_weight = early.foreseen is not None or not is_first
+            add_to_weight = early.foreseen is not None or span.start > 0
             grads = Gradients(hidden_grad, early.weight, early.bias, add_to_weight)
             if early.foreseen is not None:
-                self.projection.backward(hidden, labels, _times(factors, early.foreseen), grads, self.logits)
+                self._backward(hidden, span, op.scaled(factors, early.foreseen), grads)
             elif self.call.dtype == torch.float16:
-                self._backward_without_underflow(hidden, labels, factors, grads)
+                self._backward_without_underflow(hidden, span, factors, grads)
             else:
-                self.projection.backward(hidden, labels, factors, grads, self.logits)
-        return total, factors, summary
+                self._backward(hidden, span, factors, grads)
+        return total, factors, fields
 
-    def _backward_without_underflow(self, hidden: Tensor, labels: Tensor, factors: Tensor, grads: Gradients) -> None:
+    def _backward(self, hidden: Tensor, span: slice, factors: Tensor, grads: Gradients) -> None:
+        self.projection.backward(hidden, self.call.grad_writer(factors, span.start), grads, self.logits)
+
+    def _backward_without_underflow(self, hidden: Tensor, span: slice, factors: Tensor, grads: Gradients) -> None:
         """The loss scale arrives only in backward. So each chunk gets one of its own, which is undone in fp32."""
-        bounds = factors[:, 1:].abs().sum(1)
+        bounds = self.call.op.grad_bounds(factors)
         largest = bounds.max() if len(bounds) else bounds.new_ones(())
         scale = (_FP16_PEAK / largest).log2().floor().clamp(-64, 64).exp2()  # a power of two loses no digit
         for total in (grads.weight if grads.add_to_weight else None, grads.bias):
             if total is not None:
                 total.mul_(scale)
-        self.projection.backward(hidden, labels, _times(factors, scale), grads, self.logits)
+        self._backward(hidden, span, self.call.op.scaled(factors, scale), grads)
         for total in (grads.hidden, grads.weight, grads.bias):
             if total is not None:
                 total.div_(scale)
@@ -111,31 +110,24 @@ def _new_gradients(call: HeadCall, inputs: Inputs, foreseen: Tensor | None) -> _
     if foreseen is not None and call.sink is not None:
         early.weight = call.sink.buffer
     elif weight.requires_grad:
-        early.weight = new_weight_grad(weight, call.softmax.shard.valid, wide)
+        early.weight = new_weight_grad(weight, call.valid, wide)
     if bias is not None and bias.requires_grad:
         early.bias = bias.new_zeros(bias.shape, dtype=wide)
     return early
 
 
 @torch.enable_grad()
-def _differentiate(
-    formula: SumFormula, summary: Summary, per_token: Sequence[Tensor]
-) -> tuple[Tensor, list[Tensor | None]]:
+def _differentiate(formula: SumFormula, fields: Fields, per_token: Sequence[Tensor]) -> tuple[Tensor, Fields]:
     """The formula's sum, which keeps its graph for whatever else it read, and its gradient in each field."""
-    summary = map_summary(lambda field: field.detach().requires_grad_(field.is_floating_point()), summary)
-    leaves = [field for field in summary[:4] if field is not None]
+    fields = map_fields(lambda field: field.detach().requires_grad_(field.is_floating_point()), fields)
+    leaves = {place: field for place, field in enumerate(fields) if field is not None and field.requires_grad}
     # These hooks shadow those of activation checkpointing, which would run the whole function again for this.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        total = formula(summary, *per_token)
+        total = formula(fields, *per_token)
     if not total.requires_grad:
-        return total, [None] * 4
-    found = iter(torch.autograd.grad(total, leaves, retain_graph=True, allow_unused=True))
-    return total, [None if field is None else next(found) for field in summary[:4]]
-
-
-def _times(factors: Tensor, scale: Tensor) -> Tensor:
-    """The factors of ``scale`` times the gradient. The first is the row's maximum."""
-    return torch.cat([factors[:, :1], factors[:, 1:] * scale], dim=1)
+        return total, (None,) * len(fields)
+    grads = torch.autograd.grad(total, list(leaves.values()), retain_graph=True, allow_unused=True)
+    return total, tuple(map(dict(zip(leaves, grads, strict=True)).get, range(len(fields))))
 
 
 class _HandOver(torch.autograd.Function):
@@ -172,8 +164,8 @@ class _HandOver(torch.autograd.Function):
             grads = _apply_scale(call, inputs, early, scale)
         else:  # an earlier backward gave the gradients away, the sink has been zeroed, or the weight is another
             if was_added:  # a pass of its own rounds as forward did, and so takes back all that forward added
-                input_grads(call, inputs, (False, True, False), _times(factors, -early.foreseen), None)
-            grads = input_grads(call, inputs, ctx.needs_input_grad, _times(factors, scale), None)
+                input_grads(call, inputs, (False, True, False), call.op.scaled(factors, -early.foreseen), None)
+            grads = input_grads(call, inputs, ctx.needs_input_grad, call.op.scaled(factors, scale), None)
         return *grads, scale, None, None, None
 
 

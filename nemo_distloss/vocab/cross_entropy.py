@@ -14,8 +14,8 @@ from nemo_distloss.distributed.sequence import (
     zigzag_multiple,
 )
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import LogitsHead
 from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.logits_head import LogitsHead
 from nemo_distloss.vocab.plan import HeadOptions, Schedule
 
 

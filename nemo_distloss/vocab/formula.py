@@ -10,7 +10,7 @@ from torch import Tensor
 from nemo_distloss._checks import check_float, check_range, check_shape
 from nemo_distloss.kernels.interface import Summary
 
-# Takes the summary of any run of rows, then their part of each per-token tensor, and returns their summed loss.
+# Takes an op's results for any run of rows, then their part of each per-token tensor, and returns their summed loss.
 # Some of those rows may not count.
 SumFormula: TypeAlias = Callable[..., Tensor]
 

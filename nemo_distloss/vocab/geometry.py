@@ -67,6 +67,11 @@ class Shard:
         start = rank_in(group) * max(width, -(-size // ranks))
         return Shard(group, size, vocab.size is not None, width, start, max(0, min(width, size - start)))
 
+    @property
+    def pitch(self) -> int:
+        """The most real columns that any rank would have without padding. All ranks agree on it."""
+        return max(1, -(-self.size // size_of(self.group)))
+
     def check_widths(self, widths: Tensor) -> None:
         """Given every rank's width, raise alike on all of them unless the split is one that we know."""
         ranks = len(widths)

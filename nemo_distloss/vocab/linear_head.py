@@ -10,15 +10,17 @@ from nemo_distloss._autograd import autocast_dtype, not_compiled
 from nemo_distloss._checks import check_float, check_shape
 from nemo_distloss.distributed.collectives import gather, share
 from nemo_distloss.distributed.groups import size_of
-from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.chunked import sum_in_chunks
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.plan import HeadOptions, Plan, Workload, make_plan
-from nemo_distloss.vocab.rows import Rows
-from nemo_distloss.vocab.schedules import GradientSink, HeadCall, Inputs, summarize_hidden
-from nemo_distloss.vocab.softmax import Softmax, map_summary
+from nemo_distloss.vocab.projection import Linear
+from nemo_distloss.vocab.row_op import AtLabels, Fields, Request, map_fields
+from nemo_distloss.vocab.rows import Rows, TokenOrder, TokenRows
+from nemo_distloss.vocab.schedules import GradientSink, HeadCall, Inputs, run_on_hidden
+from nemo_distloss.vocab.teacher import FusedTeacher, Teacher
 
 
 class Forecast(NamedTuple):
@@ -31,9 +33,9 @@ class Forecast(NamedTuple):
 class LinearHead(Head):
     """``hidden @ weight.T + bias``, made a tile at a time.
 
-    Rows are taken with ``sequence_dim`` outermost, so Megatron's ``[sequence, batch, H]`` needs no copy, although
-    it arrives transposed. ``sequence_parallel`` gathers that dimension. Under TP, the gradient of ``hidden`` is
-    reduced once in backward. With ``wide_logits``, the product of 16-bit factors is not rounded to their dtype.
+    Rows are taken with ``sequence_dim`` outermost, and ``sequence_parallel`` gathers that dimension. Under TP, the
+    gradient of ``hidden`` is reduced once in backward, unless that is left to the caller by ``partial_hidden_grad``.
+    With ``wide_logits``, the product of 16-bit factors is not rounded to their dtype.
     """
 
     def __init__(
@@ -46,19 +48,21 @@ class LinearHead(Head):
         *,
         sequence_dim: int = 0,
         sequence_parallel: bool = False,
+        partial_hidden_grad: bool = False,
         wide_logits: bool = False,
+        name_prefix: str = "",
         new_sink: Callable[[], GradientSink] | None = None,
         report: Callable[[Plan], None] | None = None,
     ) -> None:
-        self.product_dtype = _product_dtype(hidden, weight, bias)
+        self.product_dtype = _product_dtype(hidden, weight, bias, name_prefix)
         if sequence_parallel and hidden.dim() < sequence_dim + 2:
             raise ValueError(f"sequence_parallel splits dimension {sequence_dim}, but hidden is {hidden.shape}")
         self.hidden = hidden
         self.weight = weight
         self.bias = bias
         self.options = options
-        self.sequence_dim = sequence_dim
         self.sequence_parallel = sequence_parallel
+        self.partial_hidden_grad = partial_hidden_grad
         self.new_sink = new_sink
         self.report = report
         self.forecast = Forecast()
@@ -70,24 +74,23 @@ class LinearHead(Head):
         if sequence_parallel:
             shape[sequence_dim] *= size_of(self.shard.group)
         self.shape = tuple(shape)
-
-    def _flatten(self, values: Tensor) -> Tensor:
-        """From the labels' shape, and any further dimensions, to one row for each token."""
-        if not self.shape:
-            return values[None]
-        return values.transpose(0, self.sequence_dim).flatten(0, len(self.shape) - 1)
-
-    def _unflatten(self, values: Tensor) -> Tensor:
-        if self.sequence_dim == 0:
-            return values.view(self.shape)
-        batch, sequence, *others = self.shape
-        return values.view(sequence, batch, *others).transpose(0, 1).contiguous()
+        self._order = TokenOrder(self.shape, sequence_dim)
 
     def _inputs(self) -> Inputs:
         group = self.shard.group
-        hidden = self._flatten(self.hidden)
-        hidden = gather(hidden, group) if self.sequence_parallel else share(hidden, group)
+        hidden = self._order.flatten(self.hidden)
+        if self.sequence_parallel:
+            hidden = gather(hidden, group)
+        elif not self.partial_hidden_grad:
+            hidden = share(hidden, group)
         return Inputs(hidden, self.weight, self.bias)
+
+    @torch.no_grad()
+    def _as_teacher(self, order: TokenOrder, rows: Rows, valid: int) -> Teacher:
+        hidden = TokenRows.matching(self._inputs().hidden.detach(), self._order, order, rows)
+        bias = None if self.bias is None else self.bias.detach()
+        linear = Linear(self.weight.detach(), bias, valid, self.product_dtype, self.logit_dtype)
+        return FusedTeacher(hidden, rows.labels, linear, self._softcap)
 
     def _foreseen_weight(self, sink: GradientSink | None) -> Tensor | None:
         """A 16-bit sink would round after every chunk, so it gets the finished sum in backward."""
@@ -95,9 +98,10 @@ class LinearHead(Head):
             return None
         return None if self.forecast.weight is None else self.forecast.weight.to(self.dtype)
 
-    def _prepare(self, labels: Tensor, softmax: Softmax, is_sum: bool) -> HeadCall:
-        labels = self._flatten(labels)
+    def _prepare(self, labels: Tensor, request: Request, is_sum: bool) -> HeadCall:
+        labels = self._order.flatten(labels)
         rows = Rows.that_count(labels, self.forecast.rows) if self.options.skip_ignored else Rows.every(labels)
+        op = request(self._order, rows)
         trained = [x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias)]
         trains_weight = torch.is_grad_enabled() and self.weight.requires_grad
         sink = self.new_sink() if self.new_sink and trains_weight else None
@@ -108,7 +112,7 @@ class LinearHead(Head):
         work = Workload(
             tokens=rows.total,
             rows=len(rows),
-            columns=max(1, -(-self.shard.size // size_of(self.shard.group))),
+            columns=self.shard.pitch,
             hidden_size=self.weight.shape[1],
             dtype=self.product_dtype,
             logit_dtype=self.logit_dtype,
@@ -116,48 +120,51 @@ class LinearHead(Head):
             is_trained=torch.is_grad_enabled() and any(trained),
             is_sum=is_sum,
             copies_weight_grad=copies_weight_grad,
+            needs_whole_rows=not isinstance(op, AtLabels),
+            teacher_bytes=op.teacher_bytes,
         )
         plan = make_plan(work, self.options)
         if self.report and work.is_trained and work.rows:
             self.report(plan)
-        return HeadCall(softmax, rows, plan, self.product_dtype, self.logit_dtype, sink)
+        return HeadCall(op, rows, plan, self.product_dtype, self.logit_dtype, sink)
 
-    def _spread(self, call: HeadCall, summary: Summary) -> Summary:
-        return map_summary(lambda field: self._unflatten(call.rows.spread(field)), summary)
-
-    @not_compiled
-    def _summarize(self, labels: Tensor, softmax: Softmax) -> Summary:
-        call = self._prepare(labels, softmax, is_sum=False)
-        return self._spread(call, summarize_hidden(call, self._inputs()))
+    def _spread(self, call: HeadCall, fields: Fields) -> Fields:
+        return map_fields(lambda field: self._order.unflatten(call.rows.spread(field)), fields)
 
     @not_compiled
-    def _sum(
-        self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
-    ) -> tuple[Tensor, Summary]:
-        call = self._prepare(labels, softmax, is_sum=True)
-        per_row = [call.rows.select(self._flatten(values)) for values in per_token]
+    def _run(self, labels: Tensor, request: Request) -> Fields:
+        call = self._prepare(labels, request, is_sum=False)
+        return self._spread(call, run_on_hidden(call, self._inputs()))
+
+    @not_compiled
+    def _run_sum(
+        self, formula: SumFormula, labels: Tensor, request: Request, per_token: Sequence[Tensor]
+    ) -> tuple[Tensor, Fields]:
+        call = self._prepare(labels, request, is_sum=True)
+        per_row = [call.rows.select(self._order.flatten(values)) for values in per_token]
         if call.plan.schedule == "chunk":
-            loss, summary = sum_in_chunks(call, self._inputs(), formula, per_row, self._foreseen_weight(call.sink))
+            loss, fields = sum_in_chunks(call, self._inputs(), formula, per_row, self._foreseen_weight(call.sink))
         else:
-            summary = summarize_hidden(call, self._inputs())
-            loss = formula(summary, *per_row)
-        return loss, self._spread(call, map_summary(Tensor.detach, summary))
+            fields = run_on_hidden(call, self._inputs())
+            loss = formula(fields, *per_row)
+        return loss, self._spread(call, map_fields(Tensor.detach, fields))
 
 
-def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+def _product_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str) -> torch.dtype:
     """Check the factors, and find the dtype in which ``F.linear`` would multiply them."""
-    check_float("hidden", hidden)
-    check_float("weight", weight)
+    check_float(f"{prefix}hidden", hidden)
+    check_float(f"{prefix}weight", weight)
     if hidden.dim() == 0 or weight.dim() != 2:
         raise ValueError(
-            f"hidden must be (..., H) and weight (vocabulary, H), got {tuple(hidden.shape)} and {tuple(weight.shape)}"
+            f"{prefix}hidden must be (..., H) and {prefix}weight (vocabulary, H), "
+            f"got {tuple(hidden.shape)} and {tuple(weight.shape)}"
         )
-    check_shape("weight", weight, (len(weight), hidden.shape[-1]), hidden.device)
-    dtypes = {"hidden": hidden.dtype, "weight": weight.dtype}
+    check_shape(f"{prefix}weight", weight, (len(weight), hidden.shape[-1]), hidden.device)
+    dtypes = {f"{prefix}hidden": hidden.dtype, f"{prefix}weight": weight.dtype}
     if bias is not None:
-        check_float("bias", bias)
-        check_shape("bias", bias, (len(weight),), hidden.device)
-        dtypes["bias"] = bias.dtype
+        check_float(f"{prefix}bias", bias)
+        check_shape(f"{prefix}bias", bias, (len(weight),), hidden.device)
+        dtypes[f"{prefix}bias"] = bias.dtype
     if (dtype := autocast_dtype(hidden.device)) and torch.float64 not in dtypes.values():
         return dtype
     if len(set(dtypes.values())) > 1:

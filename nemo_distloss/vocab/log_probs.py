@@ -10,8 +10,9 @@ from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.distributed.sequence import cp_grad_factor, local_offsets, sum_sequences
 from nemo_distloss.vocab.formula import TokenLogProbs
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.head import Head, LogitsHead
+from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.logits_head import LogitsHead
 from nemo_distloss.vocab.plan import HeadOptions, Schedule
 from nemo_distloss.vocab.softmax import log_softmax
 
@@ -65,6 +66,43 @@ def linear_token_log_probs(
     return head.token_log_probs(
         labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
     )
+
+
+def log_probs_at(
+    logits: Tensor,
+    ids: Tensor,
+    *,
+    vocab: Vocab | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """The log-probabilities of K ids for each token, as ``[..., K]``.
+
+    ``ids`` is ``[..., K]`` and may repeat. An id of -1 is none and gives 0, and a token without any does not count.
+    Under TP each chunk of rows costs one all-gather of a few numbers a row, and one all-reduce of K. The other
+    arguments are those of :func:`token_log_probs`.
+    """
+    return LogitsHead(logits, vocab).log_probs_at(ids, temperature=temperature, softcap=softcap)
+
+
+def linear_log_probs_at(
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    *,
+    bias: Tensor | None = None,
+    sequence_parallel: bool = False,
+    vocab: Vocab | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    schedule: Schedule = "auto",
+    chunk_size: int | None = None,
+    skip_ignored: bool = True,
+) -> Tensor:
+    """:func:`log_probs_at` through the fused head, which :func:`linear_cross_entropy` describes."""
+    options = HeadOptions(schedule, chunk_size, skip_ignored)
+    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
+    return head.log_probs_at(ids, temperature=temperature, softcap=softcap)
 
 
 def vocab_parallel_log_softmax(logits: Tensor, *, vocab: Vocab | None = None) -> Tensor:

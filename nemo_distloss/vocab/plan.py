@@ -81,6 +81,8 @@ class Workload:
     is_trained: bool  # backward may follow
     is_sum: bool  # over tokens
     copies_weight_grad: bool  # "chunk" would sum the weight's gradient in an fp32 tensor that is not the gradient
+    needs_whole_rows: bool = False  # forward, so "recompute" makes chunks there and slabs only in backward
+    teacher_bytes: int = 0  # held beside each logit
 
     @property
     def logit_bytes(self) -> int:
@@ -108,13 +110,14 @@ def make_plan(work: Workload, options: HeadOptions) -> Plan:
     """Choose the schedule, or raise if the one that was named cannot serve."""
     row_bytes = round_up(work.columns, ALIGN) * work.logit_bytes
     wide_row_bytes = work.hidden_size * stat_dtype(work.dtype).itemsize
-    chunk_size = options.chunk_size or _default_chunk_size(row_bytes, work.device)
+    chunk_size = options.chunk_size or default_chunk_size(row_bytes, work.device)
     chunk_rows = spans(work.rows, chunk_size)[0].stop
     tile = _tile(work, chunk_size)
-    tile_bytes = tile.rows * tile.columns * work.logit_bytes
+    held_row_bytes = row_bytes + round_up(work.columns, ALIGN) * work.teacher_bytes
+    tile_bytes = chunk_rows * held_row_bytes if work.needs_whole_rows else tile.rows * tile.columns * work.logit_bytes
     nbytes = {
-        "keep": work.rows * row_bytes,
-        "chunk": chunk_rows * row_bytes + work.copies_weight_grad * work.columns * wide_row_bytes,
+        "keep": work.rows * held_row_bytes,
+        "chunk": chunk_rows * held_row_bytes + work.copies_weight_grad * work.columns * wide_row_bytes,
         "recompute": tile_bytes + work.rows * wide_row_bytes,
     }
     schedule = _choose(work, options, keep_is_smaller=nbytes["keep"] <= nbytes["chunk"])
@@ -141,7 +144,7 @@ def _choose(work: Workload, options: HeadOptions, keep_is_smaller: bool) -> Sche
     return "chunk" if work.is_sum else "recompute"
 
 
-def _default_chunk_size(row_bytes: int, device: torch.device) -> int:
+def default_chunk_size(row_bytes: int, device: torch.device) -> int:
     rows = (_CPU_CHUNK_BYTES if device.type == "cpu" else _GPU_CHUNK_BYTES) // row_bytes
     return min(_MAX_CHUNK_ROWS, max(ALIGN, rows // ALIGN * ALIGN))
 

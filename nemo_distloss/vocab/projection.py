@@ -4,17 +4,16 @@ Shapes: R rows; H hidden size; V real columns on this rank. A block is a range o
 of columns. They meet in a tile.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._numbers import round_up
-from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.interface import RowSpec, merge_stats, stat_dtype
+from nemo_distloss.kernels.interface import merge_stats, stat_dtype
 from nemo_distloss.kernels.products import matmul_into
 from nemo_distloss.vocab.plan import ALIGN, Tile, spans
-from nemo_distloss.vocab.softmax import Softmax
 
 
 @dataclass
@@ -27,82 +26,83 @@ class Gradients:
     add_to_weight: bool  # otherwise its first V rows are overwritten
 
 
-class Projection:
-    """``hidden @ weight.T + bias`` and its gradients, for ``hidden`` of ``[R, H]`` in the products' dtype.
-
-    The methods take ``stored``, from ``new_storage``, to hold all the logits from one to the other.
-    Without it, each makes the logits that it needs in one ``tile``'s worth of memory.
-    """
+class Linear:
+    """``hidden @ weight.T + bias`` over the first ``valid`` columns, for ``hidden`` of ``[R, H]`` in ``dtype``."""
 
     def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        softmax: Softmax,
-        dtype: torch.dtype,
-        logit_dtype: torch.dtype,
-        tile: Tile,
+        self, weight: Tensor, bias: Tensor | None, valid: int, dtype: torch.dtype, logit_dtype: torch.dtype
     ) -> None:
-        self.spec = softmax.spec
-        self.weight = weight[: self.spec.valid].to(dtype)
-        self.bias = None if bias is None else bias[: self.spec.valid].to(dtype)
+        self.parameters = weight, bias
+        self.weight = weight[:valid].to(dtype)
+        self.bias = None if bias is None else bias[:valid].to(dtype)
+        self.columns = slice(0, valid)
+        self.dtype = dtype
         self.logit_dtype = logit_dtype
-        self.tile = tile
 
     def new_storage(self, rows: int, columns: int | None = None) -> Tensor:
         """Memory for logits, with aligned rows."""
-        return self.weight.new_empty(rows, round_up(columns or self.spec.valid, ALIGN), dtype=self.logit_dtype)
+        return self.weight.new_empty(rows, round_up(columns or len(self.weight), ALIGN), dtype=self.logit_dtype)
 
-    def _cut(self, rows: int, stored: Tensor | None) -> tuple[list[slice], list[slice], Tensor]:
-        """The blocks, the slabs, and the memory in which each tile replaces the last."""
-        if stored is not None:
-            return [slice(0, rows)], [slice(0, self.spec.valid)], stored
-        blocks = spans(rows, self.tile.rows)
-        slabs = spans(self.spec.valid, self.tile.columns)
-        return blocks, slabs, self.new_storage(blocks[0].stop, slabs[0].stop)
-
-    def _spec(self, slab: slice) -> RowSpec:
-        return self.spec._replace(start=self.spec.start + slab.start, valid=slab.stop - slab.start)
-
-    def _make_logits(self, hidden: Tensor, slab: slice, out: Tensor) -> None:
+    def logits(self, hidden: Tensor, memory: Tensor, slab: slice | None = None) -> Tensor:
+        """Those of a slab, or of every column, in a corner of ``memory``."""
+        slab = slab or self.columns
+        out = _corner(memory, len(hidden), slab)
         if out.dtype != hidden.dtype:
             matmul_into(out, hidden, self.weight[slab].T, add=False, unrounded=True)
-            if self.bias is not None:
-                out += self.bias[slab]
-        elif self.bias is None:
-            torch.mm(hidden, self.weight[slab].T, out=out)
-        else:
-            torch.addmm(self.bias[slab], hidden, self.weight[slab].T, out=out)
+            return out if self.bias is None else out.add_(self.bias[slab])
+        if self.bias is None:
+            return torch.mm(hidden, self.weight[slab].T, out=out)
+        return torch.addmm(self.bias[slab], hidden, self.weight[slab].T, out=out)
 
-    def stats(self, hidden: Tensor, labels: Tensor, stored: Tensor | None = None) -> Tensor:
-        """The statistics of this rank's columns."""
-        blocks, slabs, memory = self._cut(len(hidden), stored)
+
+class Projection:
+    """Walks a ``Linear`` in tiles, each of which replaces the last in memory."""
+
+    def __init__(self, linear: Linear, tile: Tile) -> None:
+        self.linear = linear
+        self.tile = tile
+
+    def _cut(self, rows: int, stored: Tensor | None = None) -> tuple[list[slice], list[slice], Tensor]:
+        """The blocks, the slabs, and their memory."""
+        if stored is not None:
+            return [slice(0, rows)], [self.linear.columns], stored
+        blocks = spans(rows, self.tile.rows)
+        slabs = spans(self.linear.columns.stop, self.tile.columns)
+        return blocks, slabs, self.linear.new_storage(blocks[0].stop, slabs[0].stop)
+
+    def stats(self, hidden: Tensor, stats_of: Callable[[Tensor, slice, slice], Tensor], scale: float) -> Tensor:
+        """The statistics of this rank's columns, from those of each tile."""
+        blocks, slabs, memory = self._cut(len(hidden))
         merged = []
         for block in blocks:
-            parts = []
-            for slab in slabs:
-                logits = _corner(memory, block, slab)
-                self._make_logits(hidden[block], slab, logits)
-                parts.append(ops.row_stats(logits, labels[block], *self._spec(slab)))
-            merged.append(parts[0] if len(parts) == 1 else merge_stats(torch.stack(parts), self.spec.scale))
+            parts = [stats_of(self.linear.logits(hidden[block], memory, slab), block, slab) for slab in slabs]
+            merged.append(parts[0] if len(parts) == 1 else merge_stats(torch.stack(parts), scale))
         return merged[0] if len(merged) == 1 else torch.cat(merged)
 
     def backward(
-        self, hidden: Tensor, labels: Tensor, factors: Tensor, grads: Gradients, stored: Tensor | None = None
+        self,
+        hidden: Tensor,
+        write_grad: Callable[[Tensor, slice, slice], None],
+        grads: Gradients,
+        stored: Tensor | None = None,
     ) -> None:
-        """Turn each tile into its gradient, in place, and write what follows from it to ``grads``."""
+        """Turn each tile into its gradient, in place, and write what follows from it to ``grads``.
+
+        ``stored`` holds all the logits already, as one tile.
+        """
         blocks, slabs, memory = self._cut(len(hidden), stored)
         hidden_grad = _Sum(grads.hidden, terms=len(slabs), add=False)
         for slab in slabs:
             target = None if grads.weight is None else grads.weight[slab]
             weight_grad = _Sum(target, terms=len(blocks), add=grads.add_to_weight)
             for block in blocks:
-                tile = _corner(memory, block, slab)
                 if stored is None:
-                    self._make_logits(hidden[block], slab, tile)
-                ops.row_grad_(tile, labels[block], factors[block], *self._spec(slab))
+                    self.linear.logits(hidden[block], memory, slab)
+                tile = _corner(memory, block.stop - block.start, slab)
+                write_grad(tile, block, slab)
+                _clear_past(tile, memory)
                 tile = tile.to(hidden.dtype)
-                hidden_grad.add_product(tile, self.weight[slab], first=slab.start == 0, rows=block)
+                hidden_grad.add_product(tile, self.linear.weight[slab], first=slab.start == 0, rows=block)
                 weight_grad.add_product(tile.T, hidden[block], first=block.start == 0)
                 if grads.bias is not None:
                     grads.bias[slab] += tile.sum(0, dtype=grads.bias.dtype)
@@ -110,8 +110,15 @@ class Projection:
         hidden_grad.finish()
 
 
-def _corner(memory: Tensor, block: slice, slab: slice) -> Tensor:
-    return memory[: block.stop - block.start, : slab.stop - slab.start]
+def _corner(memory: Tensor, rows: int, slab: slice) -> Tensor:
+    return memory[:rows, : slab.stop - slab.start]
+
+
+def _clear_past(tile: Tensor, memory: Tensor) -> None:
+    """With AMX, a bf16 product reads past the end of each row and multiplies that by 0, so it must be finite."""
+    rows, width = tile.shape
+    if tile.is_cpu and width % ALIGN:
+        memory[:rows, width : round_up(width, ALIGN)] = 0
 
 
 class _Sum:

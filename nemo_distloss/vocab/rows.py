@@ -1,5 +1,6 @@
-"""Which rows of the hidden states the fused head multiplies."""
+"""A head's tokens as rows: their order, and which of them the fused head multiplies."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,28 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
+
+
+@dataclass(frozen=True)
+class TokenOrder:
+    """Rows are taken with ``sequence_dim`` outermost, so Megatron's ``[sequence, batch, ...]`` needs no copy."""
+
+    shape: tuple[int, ...]  # of the labels
+    sequence_dim: int = 0
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """A view in which the labels' dimensions are in the rows' order."""
+        return values.transpose(0, 1) if self.sequence_dim else values
+
+    def flatten(self, values: Tensor) -> Tensor:
+        """From the labels' shape, and any further dimensions, to one row for each token."""
+        return self.arranged(values).flatten(0, len(self.shape) - 1) if self.shape else values[None]
+
+    def unflatten(self, values: Tensor) -> Tensor:
+        if self.sequence_dim == 0:
+            return values.view((*self.shape, *values.shape[1:]))
+        batch, sequence, *others = self.shape
+        return values.view(sequence, batch, *others, *values.shape[1:]).transpose(0, 1).contiguous()
 
 
 @dataclass(frozen=True)
@@ -42,11 +65,11 @@ class Rows:
         return values if self.index is None else values.index_select(0, self.index)
 
     def spread(self, values: Tensor) -> Tensor:
-        """A field of the summary from ``[R]`` to ``[N]``, differentiably."""
+        """A result from ``[R, ...]`` to ``[N, ...]``, differentiably."""
         if self.index is None:
             return values
         fill = 0 if values.is_floating_point() else -1
-        return values.new_full((self.total,), fill).index_copy(0, self.index, values)
+        return values.new_full((self.total, *values.shape[1:]), fill).index_copy(0, self.index, values)
 
     def read(self, hidden: Tensor, dtype: torch.dtype, span: slice = slice(None)) -> Tensor:
         """A copy of a span of these rows. Any that does not count is 0, lest a NaN reach the weight's gradient."""
@@ -70,3 +93,32 @@ class Rows:
         part = grad.new_empty(len(index), grad.shape[1])
         yield part
         grad.index_copy_(0, index, part)
+
+
+class TokenRows:
+    """Reads ranges of the rows of ``[..., width]``, or of those at ``places``, and copies no more than it must."""
+
+    def __init__(self, tensor: Tensor, places: Tensor | None = None) -> None:
+        self.tensor = tensor
+        self.places = places
+        self._grid = tensor.flatten(0, -3) if tensor.dim() >= 3 else tensor[(None,) * (3 - tensor.dim())]
+        outer, inner, _ = self._grid.shape
+        self._is_flat = min(outer, inner) <= 1 or self._grid.stride(0) == inner * self._grid.stride(1)
+        self.is_view = self._is_flat and places is None
+
+    @staticmethod
+    def matching(tensor: Tensor, its_order: TokenOrder, order: TokenOrder, rows: Rows) -> "TokenRows":
+        """Of a tensor whose rows are in ``its_order``, those of the same tokens as ``rows``."""
+        if its_order == order and rows.index is None:
+            return TokenRows(tensor)
+        places = its_order.unflatten(torch.arange(math.prod(order.shape), device=tensor.device))
+        return TokenRows(tensor, rows.select(order.flatten(places)))
+
+    def read(self, rows: slice, columns: slice = slice(None)) -> Tensor:
+        grid = self._grid[..., columns]
+        if self.is_view:
+            return grid.flatten(0, 1)[rows]
+        places = torch.arange(rows.start, rows.stop, device=grid.device) if self.places is None else self.places[rows]
+        if self._is_flat:
+            return grid.flatten(0, 1).index_select(0, places)
+        return grid[places // grid.shape[1], places % grid.shape[1]].contiguous()

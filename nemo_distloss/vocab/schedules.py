@@ -1,8 +1,9 @@
-"""The fused head's schedules ``keep`` and ``recompute``, which serve any upstream gradient with one all-gather.
+"""The fused head's schedules ``keep`` and ``recompute``, which serve any upstream gradient.
 
 Both write each part of the weight's gradient once, so neither needs an fp32 copy of it.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order
-from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.plan import Plan
-from nemo_distloss.vocab.projection import Gradients, Projection
+from nemo_distloss.vocab.projection import Gradients, Linear, Projection
+from nemo_distloss.vocab.row_op import AtLabels, Fields, RowOp, forward_in_chunks
 from nemo_distloss.vocab.rows import Rows
-from nemo_distloss.vocab.softmax import Softmax
 
 
 class GradientSink(Protocol):
@@ -48,15 +49,27 @@ class Inputs(NamedTuple):
 class HeadCall:
     """Everything about one use of the head that is not differentiable."""
 
-    softmax: Softmax
+    op: RowOp
     rows: Rows
     plan: Plan
     dtype: torch.dtype  # of the products' factors
     logit_dtype: torch.dtype
     sink: GradientSink | None
 
+    @property
+    def valid(self) -> int:
+        return self.op.softmax.shard.valid
+
     def projection(self, inputs: Inputs) -> Projection:
-        return Projection(inputs.weight, inputs.bias, self.softmax, self.dtype, self.logit_dtype, self.plan.tile)
+        return Projection(Linear(inputs.weight, inputs.bias, self.valid, self.dtype, self.logit_dtype), self.plan.tile)
+
+    def grad_writer(self, factors: Tensor, first_row: int = 0) -> Callable[[Tensor, slice, slice], None]:
+        """For ``Projection.backward`` on the rows that have these factors."""
+
+        def write_grad(tile: Tensor, block: slice, slab: slice) -> None:
+            self.op.write_grad(tile, slice(first_row + block.start, first_row + block.stop), slab, factors[block])
+
+        return write_grad
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
@@ -76,46 +89,57 @@ def input_grads(
     if needed[0]:
         hidden_grad = call.rows.new_grad(hidden, torch.promote_types(hidden.dtype, call.dtype))
     if needed[1] and call.sink is None:
-        weight_grad = new_weight_grad(weight, call.softmax.shard.valid, torch.promote_types(weight.dtype, call.dtype))
+        weight_grad = new_weight_grad(weight, call.valid, torch.promote_types(weight.dtype, call.dtype))
     if needed[2]:
         bias_grad = weight.new_zeros(len(weight), dtype=stat_dtype(call.dtype))
     target = weight_grad if call.sink is None else call.sink.buffer
     with call.rows.writing(hidden_grad) as rows_grad:
         grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
         projection = call.projection(inputs)
-        projection.backward(call.rows.read(hidden, call.dtype), call.rows.labels, factors, grads, logits)
+        projection.backward(call.rows.read(hidden, call.dtype), call.grad_writer(factors), grads, logits)
+    call.op.release()
     return hidden_grad, weight_grad, bias_grad
 
 
-class _Summarize(torch.autograd.Function):
+def _forward(call: HeadCall, inputs: Inputs) -> tuple[Tensor, Fields, Tensor | None]:
+    """What the op saves, its results, and the logits if they are kept."""
+    op = call.op
+    projection = call.projection(inputs)
+    linear = projection.linear
+    hidden = call.rows.read(inputs.hidden, call.dtype)
+    if call.plan.schedule == "keep":
+        logits = linear.new_storage(len(hidden))
+        return *op.forward(linear.logits(hidden, logits), slice(0, len(hidden))), logits
+    if isinstance(op, AtLabels):
+        return *op.softmax.finish(projection.stats(hidden, op.stats, op.softmax.spec.scale), op.labels), None
+    memory = linear.new_storage(call.plan.chunk_rows)
+    return *forward_in_chunks(op, lambda rows: linear.logits(hidden[rows], memory), call.plan.chunk_rows), None
+
+
+class _OnHidden(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Any:
-        rows = call.rows
-        keep = call.plan.schedule == "keep"
-        projection = call.projection(Inputs(hidden, weight, bias))
-        logits = projection.new_storage(len(rows)) if keep else None
-        stats = projection.stats(rows.read(hidden, call.dtype), rows.labels, logits)
-        stats, summary = call.softmax.finish(stats, rows.labels)
+        saved, fields, logits = _forward(call, Inputs(hidden, weight, bias))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, bias, stats, logits)
+        ctx.save_for_backward(hidden, weight, bias, saved, logits)
         ctx.call = call
-        ctx.has_logits = keep
-        return tuple(summary)
+        ctx.has_logits = logits is not None
+        return tuple(fields)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Any) -> Any:
         call = ctx.call
-        hidden, weight, bias, stats, logits = ctx.saved_tensors
+        hidden, weight, bias, saved, logits = ctx.saved_tensors
         # ``data`` hides the overwriting from autograd, so that a second backward can run, and recompute.
         logits = logits.data if ctx.has_logits else None
         ctx.has_logits = False
         if call.sink is not None:
             call.sink.reach_backward()
-        factors = call.softmax.factors(stats, call.rows.labels, grads)
+        factors = call.op.factors(saved, slice(0, len(saved)), grads)
         return *input_grads(call, Inputs(hidden, weight, bias), ctx.needs_input_grad, factors, logits), None
 
 
-def summarize_hidden(call: HeadCall, inputs: Inputs) -> Summary:
-    """The differentiable summary of ``call.rows``."""
-    return Summary(*_Summarize.apply(*inputs, call))
+def run_on_hidden(call: HeadCall, inputs: Inputs) -> Fields:
+    """The op's differentiable results for ``call.rows``."""
+    return _OnHidden.apply(*inputs, call)

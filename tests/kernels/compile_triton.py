@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_distloss.kernels import triton_kernel, triton_summary
-from nemo_distloss.kernels.interface import RowSpec, stat_dtype
+from nemo_distloss.kernels import triton_divergence, triton_kernel, triton_summary
+from nemo_distloss.kernels.interface import DIVERGENCES, PairSpec, RowSpec, stat_dtype
 
 
 class CompileOnly:
@@ -32,8 +32,17 @@ def launch(shape, dtype, spec):
     triton_kernel.grad_factors(stats[0], labels, [grad, *[grad if spec.with_sum else None] * 3], spec.scale, spec.valid)
 
 
+def launch_divergence(rows, width, dtype, spec):
+    """The rows are aligned, as the head's are, and need not be a whole number of vectors long."""
+    logits, teacher = (torch.empty(rows, 8192, dtype=each)[:, :width] for each in (dtype, torch.bfloat16))
+    labels, factors = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, 6, dtype=stat_dtype(dtype))
+    triton_kernel.divergence_sums(logits, teacher, labels, factors[:, :4].contiguous(), spec)
+    triton_kernel.divergence_grad(logits, teacher, labels, factors, spec)
+
+
 def main():
     places = [(triton_kernel, "stats_kernel"), (triton_kernel, "grad_kernel")]
+    places += [(triton_divergence, "sums_kernel"), (triton_divergence, "grad_kernel")]
     places += [(triton_summary, "finish_kernel"), (triton_summary, "factors_kernel")]
     found, originals = {}, [getattr(*place) for place in places]
     for number, capability in enumerate((80, 90, 100)):
@@ -48,12 +57,15 @@ def main():
             setattr(*place, kernel)
         for rows in [(1, 1), (1, 16), (3, 7), (2, 1024)]:
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
+            launch_divergence(rows[0] * rows[1], 8191, torch.bfloat16, PairSpec("forward_kl"))
         found[f"sm_{capability}"] = {
             "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
-            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:2]],
+            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:4]],
         }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))
+            for kind in DIVERGENCES[1:] if dtype == torch.float32 else DIVERGENCES[2:]:
+                launch_divergence(3, 200, dtype, PairSpec(kind, 0.3, 0.5, 30.0, 20.0))
         assert all(compiled.asm["cubin"] for kernel in kernels for compiled in kernel.compiled)
     print(json.dumps(found))
 

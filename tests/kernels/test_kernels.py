@@ -118,7 +118,7 @@ def test_argmax_is_the_first_of_the_largest_real_columns():
 
 def test_many_rows_walk_whole_and_repeat_exactly(monkeypatch, backend):
     if backend == "triton":
-        monkeypatch.setattr("nemo_distloss.kernels.triton_kernel._PROGRAMS", 1)  # so that five rows are many
+        monkeypatch.setattr("nemo_distloss.kernels.triton_common._PROGRAMS", 1)  # so that five rows are many
     logits, labels = leaf(torch.randn(5, 20000) + torch.linspace(0, 9, 20000)), torch.randint(20000, (5,))
     whole, runs = leaf(logits, torch.float64), []
     for _ in range(2):
@@ -185,3 +185,84 @@ def test_opcheck():
     stats = ops.row_stats(logits, labels, *spec)
     torch.library.opcheck(ops.finish_rows, (stats[None], labels, 0.5, 10))
     torch.library.opcheck(ops.grad_factors, (stats, labels, 0.5, 10, torch.ones(()).expand(6), None, None, stats[:, 0]))
+
+
+KINDS = [{"kind": "forward_kl"}, {"kind": "reverse_kl"}, {"kind": "jsd", "beta": 0.3}]
+
+
+def assert_divergences_match(logits, teacher, kind, size=None, softcaps=(None, None)):
+    mask, upstream, whole = torch.arange(len(logits)) != 1, torch.randn(len(logits)), leaf(logits, torch.float64)
+    heads = dl.Head.from_logits(logits, vocab=dl.Vocab(size)), dl.Head.from_logits(teacher)
+    heads[0]._softcap, heads[1]._softcap = softcaps
+    options = {"temperature": 0.7, "mask": mask, "reduction": "none", **kind}
+    actual = heads[0].divergence(heads[1], **options)
+    real = [dense.transformed(x[:, :size], softcap=cap) for x, cap in zip((whole, teacher.double()), softcaps)]  # noqa: B905
+    expected = dense.divergence(*real, **options)
+    assert_near(actual + 1, expected + 1, TOLERANCE[actual.dtype])
+    (grad,) = torch.autograd.grad(actual, logits, upstream.to(actual.dtype))
+    assert_near(grad + 1e-3, torch.autograd.grad(expected, whole, upstream.double())[0] + 1e-3, TOLERANCE[grad.dtype])
+    assert not grad[1].any()
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(
+    ("width", "size", "softcaps"), [(37, 37, (None, None)), (256, 250, (7.0, 3.0)), (9001, 8999, (None, None))]
+)
+def test_each_divergence_matches_the_formula(kind, dtype, width, size, softcaps):
+    logits, teacher = (3 * torch.randn(2, 4, width)).to(dtype)
+    assert_divergences_match(leaf(logits), teacher, kind, size, softcaps)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("teacher_dtype", TOLERANCE, ids=str)
+def test_the_teacher_may_have_another_dtype(dtype, teacher_dtype):
+    logits, teacher = leaf(3 * torch.randn(3, 100), dtype), (3 * torch.randn(3, 200)).to(teacher_dtype)[:, ::2]
+    assert_divergences_match(logits, teacher, KINDS[2])
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_student", "in_teacher"),
+    [(0, False, True), (1, True, False), (2, True, False), (2, False, True), *((n, True, True) for n in range(3))],
+)
+def test_a_column_of_probability_zero_adds_nothing(kind, in_student, in_teacher):
+    logits, teacher = torch.randn(2, 3, 100)
+    logits[:, ::3] -= math.inf if in_student else 0
+    teacher[:, ::3] -= math.inf if in_teacher else 0
+    assert_divergences_match(leaf(logits), teacher, KINDS[kind])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("model", [0, 1])
+def test_a_nan_in_a_divergence_comes_through_where_it_counts(kind, dtype, model):
+    both = torch.randn(2, 2, 100, dtype=dtype)
+    both[model, :, 5] = math.nan
+    logits = leaf(both[0])
+    values = dl.divergence(logits, both[1], mask=torch.tensor([True, False]), reduction="none", **kind)
+    values.backward(torch.tensor([1, math.nan]))
+    assert values[0].isnan()
+    assert logits.grad[0].isnan().any()
+    assert values[1] == 0
+    assert not logits.grad[1].any()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("softcap", [None, 7.0])
+@pytest.mark.parametrize("size", [3, 300])
+def test_log_probs_at_matches_the_formula(dtype, softcap, size):
+    logits, ids = (
+        leaf(torch.randn(3, size + 2) * 4, dtype),
+        torch.tensor([[0, 2, 1, 2], [-1] * 4, [-1, size - 1, 0, 0]]),
+    )
+    whole, upstream, transform = (
+        leaf(logits, torch.float64),
+        torch.randn(3, 4),
+        {"temperature": 0.7, "softcap": softcap},
+    )
+    actual = dl.log_probs_at(logits, ids, vocab=dl.Vocab(size), **transform)
+    expected = dense.log_probs_at(whole[:, :size], ids, **transform)
+    assert_near(actual, expected, TOLERANCE[actual.dtype])
+    for values in (actual, expected):
+        (values * upstream).sum().backward()
+    assert_near(logits.grad, whole.grad, TOLERANCE[dtype])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nemo_distloss.losses import PreferenceLoss, ScoreHistogram, preference_losses
-from nemo_distloss.vocab.head import LogitsHead
+from nemo_distloss.vocab.logits_head import LogitsHead
 from tests.dense import assert_near, leaf
 
 

@@ -195,3 +195,19 @@ def test_results_may_be_changed_in_place(head, options):
 def test_a_schedule_that_cannot_serve_is_refused(head, options, error, message):
     with pytest.raises(error, match=message):
         dl.linear_cross_entropy(*head, **options)
+
+
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+def test_fresh_memory_reaches_no_gradient(schedule):
+    """With AMX, a bf16 product reads past the end of a row of odd length."""
+    hidden, weight = inputs = [leaf(torch.randn(rows, 33), torch.bfloat16) for rows in (130, 1061)]
+    teacher_hidden = torch.randn(130, 33).bfloat16()
+    teacher_hidden[20] = torch.nan
+    head = {"schedule": schedule, "skip_ignored": False}
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+    try:
+        loss = dl.linear_cross_entropy(hidden, weight, torch.arange(130), **head)
+        loss += dl.linear_divergence(hidden, weight, teacher_hidden, weight, mask=torch.arange(130) != 20, **head)
+        assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss, inputs))
+    finally:
+        torch.use_deterministic_algorithms(False)

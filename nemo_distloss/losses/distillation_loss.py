@@ -1,0 +1,187 @@
+"""Distillation (Hinton et al., 2015) as a ``Loss``."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._checks import check_float, check_positive, check_range, check_shape
+from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.losses.averaging import Average, token_weights
+from nemo_distloss.losses.batch import Batch, Field, required
+from nemo_distloss.losses.distillation_formulas import coarse_kl, coarse_teacher
+from nemo_distloss.losses.loss import Loss, uses_head
+from nemo_distloss.stored import storable
+from nemo_distloss.vocab.at_ids import AtIds
+from nemo_distloss.vocab.divergence_op import Divergence
+from nemo_distloss.vocab.geometry import Shard, Vocab, counted_labels
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.plan import HeadOptions
+from nemo_distloss.vocab.row_op import Request, WithLabels
+from nemo_distloss.vocab.softmax import Softmax
+
+_TEACHERS = ("teacher_hidden", "teacher_logits", "teacher_ids")
+
+
+@storable
+@dataclass(eq=False)
+class DistillationLoss(Loss):
+    """The average of ``divergence_weight * divergence + cross_entropy_weight * cross_entropy``, in one use of the head.
+
+    Beside ``labels`` and ``loss_mask``, a batch has the teacher in one of three forms, each ``[rows, positions, ...]``:
+
+    - ``teacher_hidden``, its final hidden states, which ``teacher_weight`` turns into logits a chunk at a time;
+    - ``teacher_logits``;
+    - ``teacher_ids`` and ``teacher_log_probs``, its most likely tokens at ``temperature``, with -1 for none. The
+      loss is then the forward KL over those, and one more column that holds all the remaining probability.
+
+    ``teacher_weight`` and ``teacher_logits`` have the whole vocabulary, or this rank's part of it. The loss reports
+    the ``divergence``, and the labels' ``nll`` if it trains on them.
+
+    Args:
+        kind: As in ``divergence``. So are ``beta`` and ``temperature``. The cross-entropy is always at temperature 1.
+        divergence_weight: For Hinton's scaling, make it the square of the temperature.
+        average: As in ``PolicyLoss``. So is ``constant_length``.
+        teacher_weight: The weight of the teacher's output layer, or the path of a file that ``torch.save`` wrote it to.
+        teacher_softcap: The cap that this layer puts on its logits, as Gemma 2's does.
+    """
+
+    kind: str = Divergence.kind
+    _: KW_ONLY
+    beta: float = Divergence.beta
+    temperature: float = Divergence.temperature
+    divergence_weight: float = 1.0
+    cross_entropy_weight: float = 0.0
+    average: str = "token"
+    constant_length: float | None = None
+    teacher_weight: Tensor | str | None = field(default=None, repr=False)
+    teacher_softcap: float | None = None
+
+    batch_fields: ClassVar = {
+        **dict.fromkeys(("teacher_hidden", "teacher_logits", "teacher_log_probs"), Field("token")),
+        "teacher_ids": Field("token", padding=-1),
+    }
+    batch_keys = ("labels", "loss_mask", "cu_seqlens", *batch_fields)
+
+    def __post_init__(self) -> None:
+        self._divergence()
+        self._average()
+        check_positive("divergence_weight", self.divergence_weight)
+        check_range("cross_entropy_weight", self.cross_entropy_weight, 0)
+        if self.teacher_softcap is not None:
+            check_positive("teacher_softcap", self.teacher_softcap)
+            if self.teacher_weight is None:
+                raise ValueError("teacher_softcap has no effect without a teacher_weight")
+        if self.teacher_weight is not None and not isinstance(self.teacher_weight, str | os.PathLike):
+            _check_weight(self.teacher_weight)
+        self._loaded: Tensor | None = None  # this rank's part of a file
+
+    def _divergence(self) -> Divergence:
+        return Divergence(self.kind, self.beta, self.temperature)
+
+    def _average(self) -> Average:
+        return Average(self.average, self.constant_length)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        tokens = token_weights(batch)
+        reported = ["divergence", *(["nll"] if self.cross_entropy_weight else [])]
+        return {"distillation_loss": self._average().count(tokens, batch)} | dict.fromkeys(reported, tokens.sum())
+
+    def _form(self, batch: Batch) -> str:
+        """The key that the batch has the teacher under."""
+        found = [key for key in _TEACHERS if batch.get(key) is not None]
+        if len(found) != 1:
+            present = sorted(key for key, value in batch.items() if value is not None)
+            raise ValueError(f"the loss needs exactly one of {_TEACHERS} in the batch, which has {present}")
+        if (found == ["teacher_hidden"]) != (self.teacher_weight is not None):
+            given = "is None" if self.teacher_weight is None else "is given"
+            raise ValueError(
+                f"the loss's teacher_weight goes with the batch's teacher_hidden, but it {given}, "
+                f"and the batch has {found[0]}"
+            )
+        return found[0]
+
+    def _weight_for(self, student: Head) -> Tensor:
+        if isinstance(self.teacher_weight, Tensor):
+            return _this_ranks_part(self.teacher_weight, 0, student.shard).to(student.device)
+        if self._loaded is None:
+            whole = torch.load(str(self.teacher_weight), map_location="cpu", mmap=True, weights_only=True)
+            _check_weight(whole)
+            self._loaded = _this_ranks_part(whole, 0, student.shard).to(student.device, copy=True)
+        return self._loaded
+
+    def _teacher(self, batch: Batch, student: Head, form: str) -> Head:
+        values = batch[form]
+        check_float(form, values)
+        check_shape(form, values, (*student.shape, *values.shape[-1:]), student.device)
+        vocab = Vocab(None, student.shard.group)
+        if form == "teacher_logits":
+            return Head.from_logits(_this_ranks_part(values, -1, student.shard), vocab=vocab)
+        weight = self._weight_for(student)
+        teacher = LinearHead(values.to(weight.dtype), weight, None, vocab, HeadOptions(), name_prefix="teacher_")
+        teacher._softcap = self.teacher_softcap
+        return teacher
+
+    def _top_k(self, batch: Batch, student: Head, mask: Tensor) -> tuple[Request, Tensor]:
+        """What to ask of the student, and the teacher's probabilities to hold it against."""
+        if self.kind != "forward_kl":
+            raise ValueError(f"kind={self.kind!r} needs all the teacher's logits, and the batch has only teacher_ids")
+        ids = student._checked_ids("teacher_ids", batch["teacher_ids"]).masked_fill(~mask[..., None], -1)
+        log_probs = required(batch, "teacher_log_probs")
+        check_float("teacher_log_probs", log_probs)
+        check_shape("teacher_log_probs", log_probs, tuple(ids.shape), ids.device)
+        request = AtIds.request(Softmax(student.shard, self.temperature, student._softcap), ids)
+        return request, coarse_teacher(ids, log_probs.detach(), student.shard.size)
+
+    @staticmethod
+    def _divergences(fields: Sequence[Tensor], teacher_probs: Sequence[Tensor]) -> Tensor:
+        return coarse_kl(fields[0], *teacher_probs) if teacher_probs else fields[0]
+
+    def _summed(self, fields: Sequence[Tensor], weights: Tensor, *teacher_probs: Tensor) -> Tensor:
+        losses = self.divergence_weight * self._divergences(fields, teacher_probs)
+        if self.cross_entropy_weight:
+            losses = losses - self.cross_entropy_weight * fields[1]
+        return (losses * weights).sum().to(fields[0].dtype)
+
+    @uses_head(token_weights, "distillation_loss")
+    def terms(self, batch: Batch, output: Head) -> dict[str, Tensor]:
+        if not isinstance(output, Head):
+            raise ValueError("distillation needs the student's logits: add the DistLoss callback")
+        tokens = token_weights(batch)
+        mask = tokens != 0
+        check_shape("loss_mask", tokens, output.shape, output.device)
+        labels = counted_labels(required(batch, "labels"), mask)
+        teacher_probs: list[Tensor] = []
+        if (form := self._form(batch)) == "teacher_ids":
+            request, *teacher_probs = self._top_k(batch, output, mask)
+        else:
+            request = output._against(self._teacher(batch, output, form), self._divergence())
+        if self.cross_entropy_weight:
+            request = WithLabels.request(request, Softmax(output.shard, softcap=output._softcap))
+        weights = self._average().weights(tokens, batch).to(output.dtype)
+        loss, results = output._run_sum(self._summed, labels, request, [weights, *teacher_probs])
+        fields = [result for result in results if result is not None]
+        terms = {"distillation_loss": loss, "divergence": (self._divergences(fields, teacher_probs) * tokens).sum()}
+        return terms | ({"nll": -(fields[1] * tokens).sum()} if self.cross_entropy_weight else {})
+
+    def weight(self, term: str) -> float:
+        return float(term == "distillation_loss")
+
+
+def _check_weight(weight: Tensor) -> None:
+    check_float("teacher_weight", weight)
+    if weight.dim() != 2:
+        raise ValueError(f"teacher_weight must have shape (vocabulary, H), got {tuple(weight.shape)}")
+
+
+def _this_ranks_part(values: Tensor, dim: int, shard: Shard) -> Tensor:
+    """If ``dim`` runs over the whole vocabulary, with or without the padding, this rank's real columns."""
+    width = values.shape[dim]
+    padded = shard.width * size_of(shard.group)
+    if width == shard.width or width not in (shard.size, padded):
+        return values
+    return values.narrow(dim, min(shard.start, width), shard.valid)

@@ -1,0 +1,146 @@
+"""Runs a parallel model over micro-batches without training it, and returns something for each of their tokens."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal
+
+import torch
+from megatron.core import parallel_state, pipeline_parallel
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import Tensor, nn
+
+from nemo_distloss._checks import check_positive
+from nemo_distloss.distributed.collectives import all_gather, from_last_rank
+from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.losses.averaging import counted_only
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, required
+from nemo_distloss.losses.masked_token import MaskedTokenLoss
+from nemo_distloss.megatron.forward_step import ForwardStep
+from nemo_distloss.megatron.loops import Loop
+from nemo_distloss.megatron.wrappers import groups_of, language_model
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.linear_head import LinearHead
+
+_PLACE = "place_in_micro_batch"  # which goes with each token, however the batch is joined, padded and cut
+
+
+class _Placed(MaskedTokenLoss):
+    """It is never evaluated, and only declares the places."""
+
+    batch_fields: ClassVar = {_PLACE: Field("token", padding=-1)}
+
+
+class _Collect(ForwardStep):
+    """Takes a batch to the model as training does. In place of a loss, it puts each token's result back in order."""
+
+    def __init__(self, result: Callable[[Batch, Head], Tensor], **options: Any) -> None:
+        super().__init__(_Placed(), **options)
+        self._result = result
+
+    def _loss_func(self, loop: Loop, core: nn.Module, batch: Batch, output: Any) -> tuple[Any, ...]:
+        group = MicroBatch.of(batch).groups.cp
+        values = all_gather(self._result(batch, output).flatten(0, 1), group)
+        places = all_gather(batch[_PLACE].flatten(), group).cpu()
+        padding = int((places < 0).sum())
+        return values.new_zeros((), dtype=torch.float32), values.cpu()[places.argsort()[padding:]]
+
+
+@contextmanager
+def _evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    modes = {module: module.training for chunk in chunks for module in chunk.modules()}
+    for chunk in chunks:
+        chunk.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _run_schedule(step: ForwardStep, chunks: Sequence[nn.Module], batches: Sequence[Batch]) -> list[Tensor]:
+    core = language_model(chunks[0])
+    ranks = size_of(groups_of(chunks[0]).pp)
+    shapes = {tuple(batch["labels"].shape) for batch in batches}
+    if len(shapes) > 1 and ranks > 1 and not core.config.variable_seq_lengths:
+        raise ValueError(f"under pipeline parallelism, micro-batches of {sorted(shapes)} need variable_seq_lengths")
+    sizes: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    if not parallel_state.model_parallel_is_initialized():  # the model has groups of its own
+        sizes = {"pp_size": ranks, "vp_size": len(chunks) if len(chunks) > 1 else None}
+        groups = {"pg_collection": core.pg_collection}
+        groups["p2p_communicator"] = P2PCommunicator(core.pg_collection.pp, core.config)
+    rows, length = max(shapes)
+    return pipeline_parallel.get_forward_backward_func(**sizes)(
+        forward_step_func=step,
+        data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
+        model=list(chunks) if len(chunks) > 1 else chunks[0],
+        num_microbatches=len(batches),
+        seq_length=length,
+        micro_batch_size=rows,
+        forward_only=True,
+        **groups,
+    )
+
+
+def _for_each_token(model: nn.Module | Sequence[nn.Module], batches: Iterable[Batch], step: _Collect) -> list[Tensor]:
+    if isinstance(batches, Mapping):
+        raise TypeError("micro_batches must be a list of batches, got one batch: pass [batch]")
+    chunks = [model] if isinstance(model, nn.Module) else list(model)
+    if not chunks or any(language_model(chunk) is None for chunk in chunks):
+        raise TypeError("model must be, or wrap, a Megatron language model, or be a list of its virtual stages")
+    batches = list(batches)
+    labels = [required(batch, "labels") for batch in batches]
+    if not batches:
+        return []
+    placed = [
+        {**batch, _PLACE: torch.arange(like.numel(), device=like.device).view(like.shape)}
+        for batch, like in zip(batches, labels, strict=True)
+    ]
+    with _evaluating(chunks):
+        results = from_last_rank(_run_schedule(step, chunks, placed), groups_of(chunks[0]).pp)
+    return [result.unflatten(0, like.shape).to(like.device) for result, like in zip(results, labels, strict=True)]
+
+
+def model_log_probs(
+    model: nn.Module | Sequence[nn.Module],
+    micro_batches: Iterable[Batch],
+    *,
+    temperature: float = 1.0,
+    vocab_size: int | None = None,
+    fused_head: bool | Literal["auto"] = "auto",
+) -> list[Tensor]:
+    """For each micro-batch, its labels' log-probs: ``old_log_probs`` from the policy, or those of a reference.
+
+    Each result has the labels' shape, order and device, and is whole on every TP, CP and PP rank. It is 0 where the
+    label is -100 or ``loss_mask`` is 0. The model runs in evaluation mode and without gradients, and is left as it was.
+
+    Args:
+        model: What Megatron's schedule takes: this stage, or a list of its virtual stages.
+        micro_batches: This DP rank's, whole, as ``ForwardStep`` takes them. Every rank of a replica passes them.
+        temperature: That of the ``PolicyLoss``.
+        vocab_size: As ``ForwardStep`` takes it. So is ``fused_head``.
+    """
+    check_positive("temperature", temperature)
+
+    def log_probs(batch: Batch, head: Head) -> Tensor:
+        mask = batch.get("loss_mask")
+        labels = batch["labels"] if mask is None else counted_only(batch, mask)
+        return head.token_log_probs(labels, temperature=temperature).log_probs
+
+    return _for_each_token(model, micro_batches, _Collect(log_probs, vocab_size=vocab_size, fused_head=fused_head))
+
+
+def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: Iterable[Batch]) -> list[Tensor]:
+    """For each micro-batch, what the output layer is given, as ``[rows, positions, H]``: a ``teacher_hidden``.
+
+    The rest is as in :func:`model_log_probs`. It raises for a model whose output layer the fused head cannot replace.
+    """
+
+    def hidden_states(_: Batch, head: Head) -> Tensor:
+        assert isinstance(head, LinearHead)
+        if head.bias is not None:
+            raise ValueError("the output layer has a bias, so its weight and these states would not give the logits")
+        return all_gather(head.hidden, head.shard.group, dim=1) if head.sequence_parallel else head.hidden
+
+    return _for_each_token(model, micro_batches, _Collect(hidden_states, fused_head=True))

@@ -1,0 +1,43 @@
+"""For ``verl.utils.kernel.linear_cross_entropy``."""
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_distloss._checks import check_choice, check_float, check_integer
+from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.linear_head import LinearHead
+from nemo_distloss.vocab.plan import HeadOptions
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float = 1.0,
+    reduction: str = "none",
+    dist_process_group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Despite the name, the labels' log-probs and each token's entropy, both flat: ``[tokens]``.
+
+    The gradient of ``hidden`` is this rank's part. verl's caller adds the parts up over TP.
+
+    Args:
+        hidden: ``[..., H]``, whole on every rank.
+        weight: ``[columns on this rank, H]``.
+        labels: Already shifted. They are flattened as they lie, and so is ``hidden``.
+        reduction: ``"sum"`` and ``"mean"`` reduce the log-probs, and leave the entropy as it is.
+        dist_process_group: The TP group. ``None`` means that this rank has the whole vocabulary.
+    """
+    reduction = str(reduction).lower()
+    check_choice("reduction", reduction, ("none", "sum", "mean"))
+    check_float("hidden", hidden)
+    check_integer("labels", labels)
+    vocab = Vocab(None, dist_process_group)
+    options = HeadOptions(skip_ignored=False)  # verl's labels all count, so nothing is gained by waiting to look
+    rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
+    head = LinearHead(rows, weight, None, vocab, options, partial_hidden_grad=True)
+    log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)
+    assert entropy is not None
+    if reduction == "none":
+        return log_probs, entropy
+    return log_probs.sum() / (max(1, len(log_probs)) if reduction == "mean" else 1), entropy

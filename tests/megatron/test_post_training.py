@@ -1,0 +1,200 @@
+"""``PolicyLoss``, ``DistillationLoss`` and a model's log-probs, through Megatron's schedule."""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nemo_distloss.losses import DistillationLoss, PolicyLoss
+from nemo_distloss.megatron import ForwardStep, model_hidden_states, model_log_probs
+from tests import dense, dense_models
+from tests.dense import assert_near
+from tests.megatron.harness import (
+    LENGTH,
+    VOCABULARY,
+    gpt_in_ddp,
+    micro_batches,
+    run_schedule,
+    text,
+    trained_on,
+)
+from tests.parity import SCHEDULES, assert_exact, copies, layout_id, whole
+
+UNPADDED = [[0, 3, 16], [0, 16], [0, 7, 8, 16], [0, 5, 9, 14, 16]]  # which CP must pad
+TEACHER_WEIGHT = torch.randn(VOCABULARY, 6, generator=torch.Generator().manual_seed(1))
+VARIABLE = {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
+LAYOUTS = [
+    {"dp": 2},
+    {"tp": 2, "cp": 2, "packed": True},
+    {"tp": 2, "pp": 2, "sequence_parallel": False, "calculate_per_token_loss": True},
+    {"pp": 2, "cp": 2, "packed": True, **VARIABLE},
+    {"dp": 2, "cp": 2},
+]
+
+
+def split(layout):
+    settings = {key: value for key, value in layout.items() if key not in ("dp", "packed")}
+    size = layout.get("dp", 1) * layout.get("tp", 1) * layout.get("pp", 1) * layout.get("cp", 1)
+    return size, settings, layout.get("packed", False)
+
+
+def batches_of(rows, packed):
+    """The micro-batches, and each sequence by itself. Every sequence has an advantage."""
+    draw = torch.Generator().manual_seed(2)
+    batches, sequences = micro_batches(rows, 1 if packed else 2), []
+    for batch, ends in zip(batches, UNPADDED, strict=False):
+        places = [(0, span) for span in pairwise(ends)] if packed else [(row, (0, LENGTH)) for row in range(2)]
+        advantages = torch.randn(len(places), generator=draw)
+        for (row, (start, end)), advantage in zip(places, advantages, strict=True):
+            sequences.append({key: batch[key][row, None, start:end] for key in rows} | {"advantage": advantage})
+        batch.update({"advantages": advantages} | ({"cu_seqlens": torch.tensor([ends]).int()} if packed else {}))
+    return batches, sequences
+
+
+def with_fields(packed):
+    draw = torch.Generator().manual_seed(3)
+    rows = text(4 if packed else 8)
+    shape = rows["tokens"].shape
+    rows |= {key: torch.randn(shape, generator=draw) * 0.5 - 3.8 for key in PolicyLoss.batch_fields}
+    rows["teacher_hidden"] = torch.randn(*shape, 6, generator=draw)
+    rows["teacher_logits"] = rows["teacher_hidden"] @ TEACHER_WEIGHT.T
+    rows["teacher_log_probs"], rows["teacher_ids"] = rows["teacher_logits"].log_softmax(-1).topk(3)
+    return batches_of(rows, packed)
+
+
+def logits_of(weights, sequence):
+    return dense_models.llama(weights, sequence["tokens"])[0][..., :VOCABULARY]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize(
+    ("kind", "average"), [("ppo", ("token",)), ("gspo", ("sequence",)), ("cispo", ("constant", 20))]
+)
+def test_the_policy_loss_is_exact(megatron_ranks, layout, kind, average):
+    size, settings, packed = split(layout)
+    batches, sequences = with_fields(packed)
+    masks, ratios = [sequence["loss_mask"] for sequence in sequences], []
+
+    def plain(weights):
+        losses = []
+        for s in sequences:
+            log_probs, entropy = dense.log_probs_and_entropy(logits_of(weights, s), s["labels"], temperature=0.8)
+            policy = dense.policy_losses(log_probs, s["old_log_probs"], s["advantage"], s["loss_mask"], kind)
+            policy = policy * (s["old_log_probs"] - s["rollout_log_probs"]).exp().clamp(max=2)
+            losses.append(policy + 0.2 * dense.kl_estimates(log_probs, s["ref_log_probs"]) - 0.05 * entropy)
+            ratios.append((log_probs - s["old_log_probs"]).exp()[s["loss_mask"]].detach())
+        return dense.average(losses, masks, *average)
+
+    options = {"kl_weight": 0.2, "entropy_weight": 0.05, "temperature": 0.8, "rollout_correction": "truncate"}
+    loss = PolicyLoss(kind, **dict(zip(("average", "constant_length"), average, strict=False)), **options)
+    step = SCHEDULES["recompute" if kind == "gspo" else "chunk"]
+    results = megatron_ranks(size, trained_on, batches, loss, step, **settings)[::-1]
+    assert_exact(results, plain)
+    if kind != "gspo":
+        assert_near(results[0].metrics["ratio"], torch.cat(ratios).mean())
+        assert_near(results[0].metrics["max_ratio"], torch.cat(ratios).max())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize(
+    ("keys", "step"),
+    [
+        (["teacher_hidden"], SCHEDULES["chunk"]),
+        (["teacher_hidden"], {"fused_head": False}),
+        (["teacher_logits"], SCHEDULES["recompute"]),
+        (["teacher_ids", "teacher_log_probs"], SCHEDULES["chunk"]),
+    ],
+    ids=["hidden", "hidden, unfused", "logits", "top-k"],
+)
+def test_distillation_is_exact(megatron_ranks, layout, keys, step):
+    size, settings, packed = split(layout)
+    batches, sequences = with_fields(packed)
+    batches = [{key: batch[key] for key in batch if key in keys or "teacher" not in key} for batch in batches]
+    options = {} if "teacher_ids" in keys else {"kind": "jsd", "beta": 0.3, "temperature": 2.0}
+
+    def token_losses(weights, s):
+        logits = logits_of(weights, s)
+        nll = dense.cross_entropy(logits, s["labels"], reduction="none")
+        if "teacher_ids" in keys:
+            return dense.top_k_kl(logits, s["teacher_ids"], s["teacher_log_probs"].double()) + 0.1 * nll
+        return dense.divergence(logits, s["teacher_logits"].double(), reduction="none", **options) + 0.1 * nll
+
+    def plain(weights):
+        losses = [token_losses(weights, sequence) for sequence in sequences]
+        return dense.average(losses, [sequence["loss_mask"] for sequence in sequences], "sequence")
+
+    weight = TEACHER_WEIGHT if "teacher_hidden" in keys else None
+    loss = DistillationLoss(**options, cross_entropy_weight=0.1, average="sequence", teacher_weight=weight)
+    assert_exact(megatron_ranks(size, trained_on, batches, loss, step, **settings)[::-1], plain)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, 1.5), ({"average": "sequence"}, 2), ({"average": "constant", "constant_length": 4}, 0.75)],
+)
+def test_averaging_over_two_micro_batches_or_two_ranks(megatron_ranks, size, options, expected):
+    """On-policy, a token's loss is minus its advantage."""
+    rows = text(2) | {"loss_mask": torch.arange(LENGTH) < torch.tensor([[1], [3]]), "advantages": -torch.tensor([3, 1])}
+    results = megatron_ranks(size, trained_on, micro_batches(rows, 1), PolicyLoss(**options))
+    assert results[0].loss == pytest.approx(expected)
+
+
+def looked_at(batches, **settings):
+    """The model's log-probs and hidden states; then a step that takes them as the old policy, and as the teacher."""
+    core, model = gpt_in_ddp(**settings)
+    core.decoder.eval()
+    log_probs = model_log_probs(model, batches, temperature=0.8, vocab_size=VOCABULARY)
+    hidden = model_hidden_states(model, iter(batches))
+    assert core.training
+    assert not core.decoder.training
+    weight = core.output_layer.weight if core.post_process else None
+    metrics = {}
+    for loss, key, values in [
+        (PolicyLoss(temperature=0.8), "old_log_probs", log_probs),
+        (DistillationLoss(teacher_weight=weight), "teacher_hidden", hidden),
+    ]:
+        step = ForwardStep(loss, vocab_size=VOCABULARY, num_microbatches=len(batches))
+        given = (batch | {key: value} for batch, value in zip(batches, values, strict=True))
+        if reports := run_schedule(step, model, given, len(batches), len(batches[0]["tokens"])):
+            metrics |= step.objective.metrics(step.objective.reduce(reports))
+    return SimpleNamespace(weights=copies([core]), log_probs=log_probs, metrics=metrics)
+
+
+@pytest.mark.parametrize("layout", [{"hidden_dropout": 0.5}, *LAYOUTS[1:4], {"cp": 2, "packed": "rows"}], ids=layout_id)
+def test_a_models_log_probs_come_in_the_batchs_order_and_give_a_ratio_of_one(megatron_ranks, layout):
+    size, settings, packed = split(layout)
+    batches, sequences = batches_of(text(4 if packed else 8), packed)
+    if packed == "rows":  # as Megatron-LM packs: several rows, whose boundaries are filled up with the last
+        ends = torch.tensor([row + [LENGTH] * (LENGTH + 1 - len(row)) for row in UNPADDED]).int()
+        batches = micro_batches(text(4) | {"cu_seqlens": ends, "advantages": torch.ones(4)})
+    results = megatron_ranks(size, looked_at, batches, **settings)
+    weights = whole(results, "weights")
+    expected = [
+        dense.log_probs_and_entropy(logits_of(weights, s), s["labels"], temperature=0.8)[0] * s["loss_mask"]
+        for s in sequences
+    ]
+    for result in results:
+        assert [values.shape for values in result.log_probs] == [batch["labels"].shape for batch in batches]
+        assert_near(torch.cat(result.log_probs).flatten(), torch.cat(expected, dim=1)[0])
+    if "hidden_dropout" not in layout:
+        metrics = results[-1].metrics
+        assert [metrics["ratio"], metrics["max_ratio"], metrics["clipped"]] == pytest.approx([1, 1, 0], abs=1e-5)
+        assert abs(metrics["divergence"]) < 1e-6
+
+
+def with_bad_input():
+    _, model = gpt_in_ddp(cp=2)
+    batch = text(2)
+    with pytest.raises(TypeError, match=r"pass \[batch\]"):
+        model_log_probs(model, batch)
+    with pytest.raises(ValueError, match="needs 'labels' in the batch"):
+        model_log_probs(model, [batch | {"labels": None}])
+    step = ForwardStep(PolicyLoss(), num_microbatches=1)
+    with pytest.raises(ValueError, match=r"advantages must have shape \(2,\), for each sequence, or \(2, 16\)"):
+        run_schedule(step, model, iter([batch | {"advantages": torch.ones(2, 8)}]), 1, 2)  # as long as a CP slice
+
+
+def test_bad_input(megatron_ranks):
+    megatron_ranks(2, with_bad_input)
