@@ -2,7 +2,7 @@ SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 PYTHON ?= python3
 BIN := .venv/bin
-CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe
+CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe tests/rl
 
 .PHONY: setup train test test-core setup-stacks test-stacks lint gpu compat
 
@@ -60,7 +60,7 @@ gpu:
 	$(GPU_PYTHON) -m pytest -q tests/kernels/test_kernels.py tests/kernels/test_gpu.py tests/moe -k 'not cpu'
 	$(GPU_PYTHON) -m nemo_distloss check
 	$(GPU_PYTHON) -m nemo_distloss bench --rounds 20 cross_entropy sum_over_tokens linear_token_log_probs \
-		linear_cross_entropy linear_cross_entropy_2k linear_cross_entropy_32k linear_cross_entropy_shard
+		policy_loss linear_divergence linear_cross_entropy linear_cross_entropy_2k linear_cross_entropy_32k linear_cross_entropy_shard
 
 # $(call stack,name,python,packages,tests): run tests in an environment of their own.
 define stack

@@ -4,13 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss, LigerFusedLinearJSDLoss
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from torch.nn.functional import normalize
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from trl import CPOTrainer, DPOTrainer, ORPOTrainer
 
-from nemo_distloss.losses import in_batch_losses, preference_losses
+from nemo_distloss import Head, linear_divergence
+from nemo_distloss.losses import PolicyLoss, in_batch_losses, preference_losses
 from nemo_distloss.moe import Experts, MoeLayer, TopKRouter
 from tests.dense import assert_near, leaf
 
@@ -74,3 +76,24 @@ def test_mixtral():
     layer.experts.fc1.data, layer.experts.fc2.data = torch.cat(first).view(4, 24, 8).data, torch.stack(second).data
     theirs = [hidden, block.gate.weight, *first, *second]
     assert_same_function(layer(hidden).output, block(hidden)[0], [hidden, *layer.parameters()], theirs)
+
+
+@pytest.mark.parametrize(("beta", "kind"), [(0, "forward_kl"), (1, "reverse_kl"), (0.3, "jsd")])
+def test_ligers_jsd(beta, kind):
+    student, teacher = [leaf(torch.randn(n, 5)) for n in (9, 37)], [torch.randn(n, 6) for n in (9, 37)]
+    liger = LigerFusedLinearJSDLoss(0.0, 1.0, beta, temperature=2.0, compiled=False)
+    theirs = liger(*student, *teacher, torch.zeros(9, dtype=torch.int64))
+    ours = linear_divergence(*student, *teacher, kind=kind, beta=beta if kind == "jsd" else 0.5, temperature=2.0)
+    assert_same_function(ours, theirs, student)
+
+
+@pytest.mark.parametrize(("loss_type", "average"), [("grpo", "sequence"), ("dapo", "token")])
+def test_ligers_grpo(loss_type, average):
+    inputs, labels = [leaf(torch.randn(6, 7, 5) / 2), leaf(torch.randn(11, 5))], torch.randint(11, (6, 7))
+    mask, advantages, (ref, old) = torch.arange(7) <= torch.arange(6)[:, None], torch.randn(6), -3 * torch.rand(2, 6, 7)
+    liger = LigerFusedLinearGRPOLoss(0.1, compiled=False, loss_type=loss_type, temperature=0.7)
+    theirs, _ = liger(*inputs, labels, mask.float(), advantages, None, ref, old)
+    loss = PolicyLoss(average=average, kl_weight=0.1, temperature=0.7)
+    batch = {"labels": labels, "loss_mask": mask, "advantages": advantages, "ref_log_probs": ref, "old_log_probs": old}
+    ours = loss.terms(batch, Head.from_hidden(*inputs))["policy_loss"] / loss.counts(batch)["policy_loss"]
+    assert_same_function(ours, theirs, inputs)

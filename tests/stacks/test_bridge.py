@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.megatron import ForwardStep
+from nemo_distloss.megatron import ForwardStep, model_log_probs
 from tests.parity import layout_id
 
 LLAMA = {
@@ -62,7 +62,7 @@ def on_gloo(rank_lists, *args, new=dist.new_subgroups_by_enumeration, **options)
     return new(rank_lists, *args, **options | {"backend": "gloo"})
 
 
-def train(data, folder=None, *, tunes=False, stock=False, decentralized=False, micro_batch=2, factor=1, **model):
+def train(data, folder=None, *, tunes=False, stock=False, decentralized=False, micro_batch=2, factor=1, then=None, **model):
     from tests.stacks import bridge
 
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
@@ -94,6 +94,7 @@ def train(data, folder=None, *, tunes=False, stock=False, decentralized=False, m
     def on_train_end(context):
         found.flops = context.state.train_state.floating_point_operations_so_far
         found.has_parallel_state = parallel_state.model_parallel_is_initialized()
+        found.then = then and then(context.model, record)
 
     callbacks.register("on_train_end", on_train_end)
     step = bridge.gpt_step.forward_step if stock else ForwardStep(loss, vocab_size=VOCABULARY, fused_head=True)
