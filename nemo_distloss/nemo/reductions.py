@@ -55,6 +55,11 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
 
     def __init__(self, loss: Loss, validation_step: bool, val_drop_last: bool) -> None:
         super().__init__()
+        if isinstance(loss, DistillationLoss) and isinstance(loss.teacher_weight, Tensor):
+            raise TypeError(
+                "under NeMo, teacher_weight must be the path of a file that torch.save wrote, got a tensor. "
+                "Every checkpoint stores the loss's arguments, and NeMo cannot store a tensor among them."
+            )
         self.objective = _Objective(loss)
         self.validation_step = validation_step
         self.val_drop_last = val_drop_last

@@ -19,6 +19,7 @@ def test_the_command_starts_its_own_ranks(capsys):
     assert main(["check", "--tp", "2", "--cp", "2", "--ep", "2"]) == 0
     output = capsys.readouterr().out
     assert all(word in output for word in ("torch 2.", "kernel: ", "TP 2, CP 2, EP 2", "MoeLayer", "rows match"))
+    assert all(name in output for name in ("linear_divergence", "log_probs_at", "PolicyLoss", "DistillationLoss"))
 
 
 def checked(sizes, loss=None, per_token=False, callback=True):

@@ -83,5 +83,9 @@ def test_a_checkpoints_context_holds_the_options(tmp_path):
     assert io.load(tmp_path / "a").loss.objective.loss.clip_high == 4
     DistLoss(DistillationLoss("jsd", teacher_weight="head.pt")).io_dump(tmp_path / "b", [])
     assert io.load(tmp_path / "b").loss.teacher_weight == "head.pt"
-    DistLoss(DistillationLossReduction(teacher_weight=TEACHER_WEIGHT)).io_dump(tmp_path / "c", [])
-    assert io.load(tmp_path / "c").loss.objective.loss.teacher_weight.shape
+
+
+@pytest.mark.parametrize("make", [DistillationLoss, DistillationLossReduction])
+def test_a_tensor_that_the_first_checkpoint_would_fail_on_is_refused_at_once(make):
+    with pytest.raises(TypeError, match="teacher_weight must be the path of a file"):
+        DistLoss(make(teacher_weight=TEACHER_WEIGHT))

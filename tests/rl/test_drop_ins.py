@@ -57,7 +57,9 @@ def nemo_rl(tp_size):
         actual = rl.from_parallel_logits_to_logprobs(*arguments, cp_group=cp, chunk_size=2, sampling_params=unfiltered)
         assert_near(actual, expected, 1e-10)
         (plain_grad,) = torch.autograd.grad(expected, whole, upstream)
-        assert_near(*torch.autograd.grad(actual, logits, upstream), cp.size() * plain_grad[:, positions, columns], 1e-10)
+        assert_near(
+            *torch.autograd.grad(actual, logits, upstream), cp.size() * plain_grad[:, positions, columns], 1e-10
+        )
         assert not rl.from_parallel_logits_to_logprobs(*arguments, True, cp).requires_grad
 
 
@@ -97,7 +99,9 @@ LOGITS, IDS = torch.zeros(2, 4, SIZE), torch.zeros(2, 4, dtype=torch.int64)
 
 
 def from_logits(target=IDS, end=SIZE, **sampling):
-    return rl.from_parallel_logits_to_logprobs(LOGITS, target, 0, end, None, sampling_params=SimpleNamespace(**sampling))
+    return rl.from_parallel_logits_to_logprobs(
+        LOGITS, target, 0, end, None, sampling_params=SimpleNamespace(**sampling)
+    )
 
 
 @pytest.mark.parametrize(

@@ -63,17 +63,17 @@ class Record:
             piece.data.data.copy_(0.2 * torch.randn(shape, generator=draw)[piece.region] + ("norm" in piece.key))
         context.optimizer.reload_model_params()
 
-    def _copies(self):
+    def copies(self):
         return [piece._replace(data=piece.data.detach().clone()) for model in self.models for piece in pieces_of(model)]
 
     def on_train_step_start(self, _):
-        self.steps.append(SimpleNamespace(weights=self._copies()))
+        self.steps.append(SimpleNamespace(weights=self.copies()))
 
     def on_train_step_end(self, context):
         parameters = {parameter: parameter.data for model in self.models for parameter in model.parameters()}
         for parameter in parameters:
             parameter.data = parameter.main_grad.to(parameter.dtype)  # another dtype would cost it DDP's hook
-        grads = self._copies()
+        grads = self.copies()
         for parameter, data in parameters.items():
             parameter.data = data
         logged = {key: value.item() for key, value in context.loss_dict.items()}

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from examples.megatron_lm import prepare_machine
-from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
+from tests.dense import assert_near
+from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, dense_token_losses, micro_batches, sequences_of, text
 from tests.stacks.harness import EOD, GLOBAL_BATCH, STEPS, Record, assert_steps_exact, by_step, layers, printing
 
 # isort: split
@@ -23,7 +24,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep, model_log_probs
-from tests.parity import layout_id
+from tests.parity import layout_id, whole
 
 LLAMA = {
     "num_layers": 4, "hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4, "num_query_groups": 2,
@@ -62,7 +63,9 @@ def on_gloo(rank_lists, *args, new=dist.new_subgroups_by_enumeration, **options)
     return new(rank_lists, *args, **options | {"backend": "gloo"})
 
 
-def train(data, folder=None, *, tunes=False, stock=False, decentralized=False, micro_batch=2, factor=1, then=None, **model):
+def train(
+    data, folder=None, *, tunes=False, stock=False, decentralized=False, micro_batch=2, factor=1, then=None, **model
+):
     from tests.stacks import bridge
 
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
@@ -177,6 +180,24 @@ def test_pretraining_agrees_with_one_rank(megatron_ranks, corpus, pretrained, la
     assert_trains_exactly(results)
     norms = [[step[0].norm for step in by_step(run)] for run in (results, pretrained[1])]
     assert norms[0] == pytest.approx(norms[1], 1e-4)
+
+
+def log_probs_of_some_text(model, record):
+    return SimpleNamespace(
+        log_probs=torch.cat(model_log_probs(model, micro_batches(text(8)), vocab_size=VOCABULARY)),
+        weights=record.copies(),
+    )
+
+
+@pytest.mark.parametrize(
+    "layout", [{"pp": 2, "vp": 2}, {"decentralized": True, "pp": 2}, {"decentralized": True, "cp": 2}], ids=layout_id
+)
+def test_the_log_probs_of_its_model(megatron_ranks, corpus, layout):
+    results = megatron_ranks(2, train, Corpus(paths=corpus), then=log_probs_of_some_text, **layout)
+    found = [result.then for result in results]
+    expected = -dense_token_losses(whole(found, "weights"), text(8))
+    for each in found:
+        assert_near(each.log_probs, expected)
 
 
 def write_answers(folder):

@@ -113,7 +113,6 @@ def test_three_steps_agree_with_one_rank(megatron_ranks, corpus, alone, ranks, f
     results = megatron_ranks(ranks, train, corpus, flags)
     assert_trains_exactly(results)
     norms = [[step[0].norm for step in by_step(run)] for run in (results, alone)]
-    print("gradient norms:", *norms)
     assert norms[0] == pytest.approx(norms[1], 1e-4)
     assert results[-1].validation == pytest.approx(alone[0].validation, 1e-4)
 

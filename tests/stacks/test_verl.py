@@ -38,7 +38,11 @@ CLIPS = {"clip_low": 0.1, "clip_high": 0.3}
     ("name", "mode", "options"),
     [
         ("vanilla", "token-mean", {"dual_clip": 1.5, **CLIPS}),
-        ("vanilla", "seq-mean-token-sum-norm", {"dual_clip": 1.5, "average": "constant", "constant_length": 7, **CLIPS}),
+        (
+            "vanilla",
+            "seq-mean-token-sum-norm",
+            {"dual_clip": 1.5, "average": "constant", "constant_length": 7, **CLIPS},
+        ),
         ("gspo", "seq-mean-token-mean", {"kind": "gspo", "average": "sequence", **CLIPS}),
         ("cispo", "token-mean", {"kind": "cispo", **CLIPS}),
         ("sapo", "seq-mean-token-mean", {"kind": "sapo", "average": "sequence"}),

@@ -21,7 +21,7 @@ _GPU_SHAPE = (8192, 4096, 131072)
 _ENTROPY_BONUS = 0.1
 
 
-class _Inputs:
+class Inputs:
     def __init__(self, device: torch.device, shrink: int, shape: Shape | None = None) -> None:
         on_gpu = device.type == "cuda"
         rows, width, size = (n // shrink for n in shape or (_GPU_SHAPE if on_gpu else _CPU_SHAPE))
@@ -83,13 +83,13 @@ def _peers(labels: Tensor) -> dict[str, Loss]:
 
 
 def linear_cross_entropy(device: torch.device, shrink: int, shape: Shape | None = None) -> Case:
-    inputs = _Inputs(device, shrink, shape)
+    inputs = Inputs(device, shrink, shape)
     ours = _under_each(partial(dl.linear_cross_entropy, labels=inputs.labels), "chunk", "keep", "recompute")
     return inputs.case("linear_cross_entropy", ours | _peers(inputs.labels), products=(3, 4))
 
 
 def linear_cross_entropy_ignored(device: torch.device, shrink: int) -> Case:
-    inputs = _Inputs(device, shrink)
+    inputs = Inputs(device, shrink)
     rows = len(inputs.labels)
     sparse = inputs.labels.masked_fill(torch.randperm(rows, device=device) < 0.85 * rows, -100)
     case = inputs.case("linear_cross_entropy with 85% ignored", {OURS: partial(dl.linear_cross_entropy, labels=sparse)})
@@ -114,7 +114,7 @@ def _clipped_ratio(tokens: TokenLogProbs, old_log_probs: Tensor, advantages: Ten
 
 
 def sum_over_tokens(device: torch.device, shrink: int) -> Case:
-    inputs = _Inputs(device, shrink)
+    inputs = Inputs(device, shrink)
     labels = inputs.labels
     with torch.no_grad():
         log_probs = dl.linear_token_log_probs(inputs.hidden, inputs.weight, labels).log_probs
@@ -140,7 +140,7 @@ def _log_probs_loss(hidden: Tensor, weight: Tensor, labels: Tensor, schedule: Sc
 
 
 def linear_token_log_probs(device: torch.device, shrink: int) -> Case:
-    inputs = _Inputs(device, shrink)
+    inputs = Inputs(device, shrink)
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
         tokens = _plain_log_probs(hidden, weight, inputs.labels)
@@ -153,7 +153,7 @@ def linear_token_log_probs(device: torch.device, shrink: int) -> Case:
 
 def linear_long(device: torch.device, shrink: int) -> Case:
     """Memory with ten times the tokens, from one run each."""
-    inputs = _Inputs(device, shrink, (40960, 512, 50304))
+    inputs = Inputs(device, shrink, (40960, 512, 50304))
     losses: dict[str, Loss] = {
         "linear_cross_entropy": partial(dl.linear_cross_entropy, labels=inputs.labels),
         "linear_token_log_probs": partial(_log_probs_loss, labels=inputs.labels),
@@ -164,7 +164,7 @@ def linear_long(device: torch.device, shrink: int) -> Case:
 
 
 def sequence_log_probs(device: torch.device, shrink: int) -> Case:
-    inputs = _Inputs(device, shrink, (8 * 1024, 512, 50304))
+    inputs = Inputs(device, shrink, (8 * 1024, 512, 50304))
     labels = inputs.labels.view(8, -1).clone()
     labels[:, : labels.shape[1] // 2] = -100
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 
 def _colour(row: dict[str, Any]) -> str:
-    ours = row["name"].startswith(("nemo_distloss", "linear_")) or "DistLoss" in row["name"]
+    ours = row["name"].startswith(("nemo_distloss", "linear_", "PolicyLoss")) or "DistLoss" in row["name"]
     return "#d9d9d9" if row["floor"] else "#2b7a3d" if ours else "#7a8ba6"
 
 

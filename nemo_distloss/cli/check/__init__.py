@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from nemo_distloss.cli.check.layout import Layout
-from nemo_distloss.cli.check.ops import check_ops
+from nemo_distloss.cli.check.ops import Problems, check_ops
+from nemo_distloss.cli.check.post_training import check_post_training
 from nemo_distloss.cli.launch import is_a_rank, launch
 from nemo_distloss.cli.table import describe, table
 from nemo_distloss.cli.world import join_world, leave_world, local_device, world_store
@@ -19,7 +20,9 @@ def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callbac
     layout, device = Layout(**sizes), local_device()
     if loss is None:
         join_world(world_store())
-        rows, verdict = check_ops(layout, device), None
+        problems = Problems(layout, device)
+        rows = sorted([*check_ops(problems), *check_post_training(problems)])
+        verdict = None
     else:
         from nemo_distloss.cli.check.schedule import check_loss
 

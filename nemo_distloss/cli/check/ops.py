@@ -13,8 +13,8 @@ from nemo_distloss import losses, moe
 from nemo_distloss.cli.check.layout import Layout, Row, error
 from nemo_distloss.distributed.collectives import all_reduce, sum_over
 
-_SIZE, _WIDTH = 5003, 32  # an odd vocabulary, longer than a kernel's block
-_LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
+SIZE, WIDTH = 5003, 32  # an odd vocabulary, longer than a kernel's block
+LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
 
 def _group(ranks: Tensor) -> Any:
@@ -22,7 +22,7 @@ def _group(ranks: Tensor) -> Any:
     return dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
 
-def _leaves(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def leaves(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return [tensor.detach().to(dtype, copy=True).requires_grad_() for tensor in tensors]
 
 
@@ -39,15 +39,15 @@ class Problems:
         self.ep = _group(ranks.flatten(0, 1).T.reshape(-1, layout.ep))
         self.expert_dp = _group(ranks.view(-1, layout.ep * layout.tp).T)
         self.generator = torch.Generator().manual_seed(0)
-        pitch = -(-_SIZE // (8 * layout.tp)) * 8
-        self.vocab, self.padded = dl.Vocab(_SIZE, self.tp), pitch * layout.tp
+        pitch = -(-SIZE // (8 * layout.tp)) * 8
+        self.vocab, self.padded = dl.Vocab(SIZE, self.tp), pitch * layout.tp
         self.columns = slice(self.tp.rank() * pitch, (self.tp.rank() + 1) * pitch)
         lengths = [2 * layout.cp * layout.tp * n for n in (1, 3, 2)]
         self.sequences = torch.arange(sum(lengths), device=device).split(lengths)
         self.boundaries = torch.tensor([0, *lengths], device=device).cumsum(0)
         pieces = [self.cp.rank(), -1 - self.cp.rank()]
         self.positions = torch.cat([s.view(2 * layout.cp, -1)[pieces].flatten() for s in self.sequences])
-        self.labels = (self.draw(1, sum(lengths)).abs() * 1e4).long() % _SIZE
+        self.labels = (self.draw(1, sum(lengths)).abs() * 1e4).long() % SIZE
         self.labels[self.draw(1, sum(lengths)) > 0.6] = -100
 
     def draw(self, *shape: int) -> Tensor:
@@ -61,10 +61,10 @@ class Problems:
         actual = torch.autograd.grad(ours, inputs, upstream.to(ours.dtype))
         label = f"{name}, {'bf16' if inputs[0].dtype == torch.bfloat16 else 'fp32'}"
         gradient = max(error([a], [e]) for a, e in zip(actual, cut(*expected), strict=True))
-        return Row(label, error([ours], [plain]), gradient, _LIMITS[inputs[0].dtype])
+        return Row(label, error([ours], [plain]), gradient, LIMITS[inputs[0].dtype])
 
     def _token_formulas(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        z, counts = 9 * (logits[..., :_SIZE] / 9).tanh(), self.labels != -100
+        z, counts = 9 * (logits[..., :SIZE] / 9).tanh(), self.labels != -100
         loss = (
             F.cross_entropy(z[0], self.labels[0], label_smoothing=0.1) + 0.01 * z.logsumexp(-1)[counts].square().mean()
         )
@@ -76,8 +76,8 @@ class Problems:
         length, columns = self.labels.shape[1], self.columns
         loss_options: Any = {"vocab": self.vocab, "softcap": 9.0, "label_smoothing": 0.1, "z_loss": 0.01}
         token_options: Any = {"vocab": self.vocab, "softcap": 9.0, "temperature": 0.7, "entropy": True}
-        whole = _leaves([2 * self.draw(1, length, self.padded)], torch.float64)
-        ours, (loss, tokens) = _leaves([whole[0][..., columns]], dtype), self._token_formulas(whole[0])
+        whole = leaves([2 * self.draw(1, length, self.padded)], torch.float64)
+        ours, (loss, tokens) = leaves([whole[0][..., columns]], dtype), self._token_formulas(whole[0])
         sides: tuple[Any, Any, Any] = ours, whole, lambda grad: [grad[..., columns]]
         yield self.compare("cross_entropy", dl.cross_entropy(ours[0], self.labels, **loss_options), loss, *sides)
         in_place = dl.cross_entropy(ours[0].clone(), self.labels, overwrite_logits=True, **loss_options)
@@ -85,15 +85,15 @@ class Problems:
         found: Any = dl.token_log_probs(ours[0], self.labels, **token_options)
         yield self.compare("token_log_probs", torch.stack(found[:2]), tokens, *sides)
 
-        weights, real = self.draw(1, length, self.padded), ours[0][..., : max(0, _SIZE - columns.start)].shape[-1]
+        weights, real = self.draw(1, length, self.padded), ours[0][..., : max(0, SIZE - columns.start)].shape[-1]
         local = (dl.vocab_parallel_log_softmax(ours[0], vocab=self.vocab) * weights[..., columns])[..., :real].sum(-1)
-        plain = (whole[0][..., :_SIZE].log_softmax(-1) * weights[..., :_SIZE]).sum(-1)
+        plain = (whole[0][..., :SIZE].log_softmax(-1) * weights[..., :SIZE]).sum(-1)
         yield self.compare("vocab_parallel_log_softmax", sum_over(local, self.tp), plain, *sides)
 
-        whole = _leaves([self.draw(length, _WIDTH), self.draw(self.padded, _WIDTH) / 4], torch.float64)
+        whole = leaves([self.draw(length, WIDTH), self.draw(self.padded, WIDTH) / 4], torch.float64)
         rows = slice(self.tp.rank() * length // self.layout.tp, (self.tp.rank() + 1) * length // self.layout.tp)
         ours, (loss, tokens) = (
-            _leaves([whole[0][rows], whole[1][columns]], dtype),
+            leaves([whole[0][rows], whole[1][columns]], dtype),
             self._token_formulas(F.linear(*whole)[None]),
         )
         sides = ours, whole, lambda hidden, weight: [hidden[rows], weight[columns]]
@@ -112,8 +112,8 @@ class Problems:
     def sequences_over_cp(self) -> Iterator[Row]:
         labels, positions = self.labels, self.positions
         options: Any = {"vocab": self.vocab, "cp_group": self.cp, "cu_seqlens": self.boundaries}
-        whole = _leaves([self.draw(1, labels.shape[1], self.padded)], torch.float64)
-        ours, logits = _leaves([whole[0][:, positions, self.columns]], torch.float32), whole[0][0, :, :_SIZE]
+        whole = leaves([self.draw(1, labels.shape[1], self.padded)], torch.float64)
+        ours, logits = leaves([whole[0][:, positions, self.columns]], torch.float32), whole[0][0, :, :SIZE]
         sides: tuple[Any, Any, Any] = ours, whole, lambda grad: [grad[:, positions, self.columns]]
         sources = torch.cat([sequence[:-1] for sequence in self.sequences])
         plain = F.cross_entropy(logits[sources], labels[0, sources + 1])
@@ -128,19 +128,17 @@ class Problems:
         preference = losses.preference_losses(sums[:2], sums[1:], reference[:2], reference[1:])
         yield self.compare("preference_losses", preference, -F.logsigmoid(0.1 * (ratios[:2] - ratios[1:])), *sides)
 
-        whole = _leaves([self.draw(1, labels.shape[1], _WIDTH), self.draw(self.padded, _WIDTH) / 4], torch.float64)
-        ours, logits = _leaves([whole[0][:, positions], whole[1][self.columns]], torch.float32), F.linear(*whole)[0]
+        whole = leaves([self.draw(1, labels.shape[1], WIDTH), self.draw(self.padded, WIDTH) / 4], torch.float64)
+        ours, logits = leaves([whole[0][:, positions], whole[1][self.columns]], torch.float32), F.linear(*whole)[0]
         ours[1].register_hook(lambda grad: all_reduce(grad, self.cp))  # as DDP would
         sides = ours, whole, lambda hidden, weight: [hidden[:, positions], weight[self.columns]]
-        plain = torch.stack(
-            [-F.cross_entropy(logits[s, :_SIZE], labels[0, s], reduction="sum") for s in self.sequences]
-        )
+        plain = torch.stack([-F.cross_entropy(logits[s, :SIZE], labels[0, s], reduction="sum") for s in self.sequences])
         sums = dl.linear_compute_log_probs(ours[0], ours[1], labels[:, positions], **options).sums
         yield self.compare("linear_compute_log_probs, packed", sums, plain, *sides)
 
     def sentence_order(self) -> Iterator[Row]:
-        whole, orders = _leaves([self.draw(7, 2)], torch.float64), torch.arange(7, device=self.device) % 3 - 1
-        ours, plain = _leaves(whole, torch.float32), F.cross_entropy(whole[0], orders, ignore_index=-1)
+        whole, orders = leaves([self.draw(7, 2)], torch.float64), torch.arange(7, device=self.device) % 3 - 1
+        ours, plain = leaves(whole, torch.float32), F.cross_entropy(whole[0], orders, ignore_index=-1)
         loss = losses.sentence_order_prediction_loss(ours[0], orders)
         yield self.compare("sentence_order_prediction_loss", loss, plain, ours, whole, lambda grad: [grad])
 
@@ -148,8 +146,8 @@ class Problems:
         counts = [3 + rank for rank in range(self.layout.dp)]
         start, total = sum(counts[: self.dp.rank()]), sum(counts)
         mine = slice(start, start + counts[self.dp.rank()])
-        whole = _leaves([self.draw(total, *shape, _WIDTH) / 8 for shape in ((), (), (2,))], torch.float64)
-        (q, p, n), ours = whole, _leaves([x[mine] for x in whole], torch.float32)
+        whole = leaves([self.draw(total, *shape, WIDTH) / 8 for shape in ((), (), (2,))], torch.float64)
+        (q, p, n), ours = whole, leaves([x[mine] for x in whole], torch.float32)
         sides, hard = (ours, whole, lambda *grads: [grad[mine] for grad in grads]), (q[:, None] * n).sum(-1)
         own = torch.arange(total, device=self.device)
         for name, local, scores, targets in [
@@ -170,9 +168,9 @@ class Problems:
             yield self.compare(name, everyone, F.cross_entropy(scores, targets, reduction="sum"), *sides)
 
     def embeddings(self) -> Iterator[Row]:
-        whole, ids = _leaves([self.draw(_SIZE, _WIDTH + 1)], torch.float64), self.labels.clamp(min=0)
+        whole, ids = leaves([self.draw(SIZE, WIDTH + 1)], torch.float64), self.labels.clamp(min=0)
         for kind in (dl.VocabParallelEmbedding1D, dl.Embedding1D):
-            split = kind(_SIZE, _WIDTH + 1, 0, group=self.tp, weight=whole[0].float())
+            split = kind(SIZE, WIDTH + 1, 0, group=self.tp, weight=whole[0].float())
             dim = vars(split.weight)["partition_dim"]
             cut = dim, split.start, split.weight.shape[dim]
             sides = [split.weight], whole, lambda grad, cut=cut: [grad.narrow(*cut)]
@@ -182,15 +180,15 @@ class Problems:
         count, ffn, tp = 4 * self.layout.ep, 16 * self.layout.tp, self.layout.tp
         counts, rank = [9 + rank for rank in range(self.layout.ranks)], dist.get_rank()
         mine = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-        shapes = (sum(counts), _WIDTH), (count, _WIDTH), (count, 2, ffn, _WIDTH), (count, _WIDTH, ffn)
-        x, gate, fc1, fc2 = whole = _leaves([self.draw(*shape) / 2 for shape in shapes], torch.float64)
+        shapes = (sum(counts), WIDTH), (count, WIDTH), (count, 2, ffn, WIDTH), (count, WIDTH, ffn)
+        x, gate, fc1, fc2 = whole = leaves([self.draw(*shape) / 2 for shape in shapes], torch.float64)
         probs, pre = (x @ gate.T).softmax(-1), torch.einsum("th,egfh->gtef", x, fc1)
         chosen = torch.zeros_like(probs).scatter(1, probs.topk(2).indices, 1)
         plain = torch.einsum("te,tef,ehf->th", probs * chosen, F.silu(pre[0]) * pre[1], fc2)
         balance = count * (probs.mean(0) * chosen.mean(0) / 2).sum()
 
-        experts = moe.Experts(count, _WIDTH, ffn, ep_group=self.ep, tp_group=self.tp)
-        layer = moe.MoeLayer(_WIDTH, count, moe.TopKRouter(2), experts, balance_group=dist.group.WORLD).to(
+        experts = moe.Experts(count, WIDTH, ffn, ep_group=self.ep, tp_group=self.tp)
+        layer = moe.MoeLayer(WIDTH, count, moe.TopKRouter(2), experts, balance_group=dist.group.WORLD).to(
             self.device, dtype
         )
 
@@ -199,7 +197,7 @@ class Problems:
             return [x[mine], gate, fc1[local].chunk(tp, 2)[part].flatten(1, 2), fc2[local].chunk(tp, 2)[part]]
 
         tokens, *weights = cut(*whole)
-        inputs = [*_leaves([tokens], dtype), *layer.parameters()]
+        inputs = [*leaves([tokens], dtype), *layer.parameters()]
         for parameter, weight, group in zip(
             inputs[1:], weights, (dist.group.WORLD, self.expert_dp, self.expert_dp), strict=True
         ):
@@ -211,8 +209,7 @@ class Problems:
         yield self.compare("MoeLayer", output + result.aux_loss, plain + balance, inputs, whole, cut)
 
 
-def check_ops(layout: Layout, device: torch.device) -> list[Row]:
-    problems = Problems(layout, device)
-    by_dtype = [row for check in (problems.softmax, problems.experts) for dtype in _LIMITS for row in check(dtype)]
+def check_ops(problems: Problems) -> list[Row]:
+    by_dtype = [row for check in (problems.softmax, problems.experts) for dtype in LIMITS for row in check(dtype)]
     others = problems.sequences_over_cp, problems.sentence_order, problems.ranking, problems.embeddings
-    return sorted([*by_dtype, *(row for check in others for row in check())])
+    return [*by_dtype, *(row for check in others for row in check())]

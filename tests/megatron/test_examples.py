@@ -1,0 +1,27 @@
+"""The examples of RL and distillation learn, when run as their docstrings say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def printed(example, *names):
+    command = [sys.executable, "-m", f"examples.{example}"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return [[float(number) for number in re.findall(rf"{name} ([\d.]+)", result.stdout)] for name in names]
+
+
+def test_grpo_raises_the_reward():
+    rewards, clipped = printed("grpo", "reward", "clipped")
+    assert rewards[0] < 0.15
+    assert rewards[-1] > 0.9
+    assert max(clipped) > 0
+
+
+def test_the_student_becomes_as_good_as_its_teacher():
+    divergences, (teacher, first, *_, last) = printed("distillation", "divergence", "held-out loss")
+    assert divergences[-1] < 0.02 * divergences[0]
+    assert first > 2
+    assert max(teacher, last) < 0.8
