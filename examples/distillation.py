@@ -31,7 +31,8 @@ def train():
     print(f"teacher: held-out loss {held_out_loss(teacher):.2f}")
 
     student = tiny_gpt(hidden_size=32)
-    trainer = Trainer(student, DistillationLoss(teacher_weight=teacher.output_layer.weight), learning_rate=1e-2)
+    loss = DistillationLoss(teacher_weight=teacher.output_layer.weight, teacher_is_split=True)
+    trainer = Trainer(student, loss, learning_rate=1e-2)
     for step in range(STEPS + 1):
         batches = counting()
         for batch, hidden in zip(batches, model_hidden_states(teacher, batches), strict=True):

@@ -18,8 +18,6 @@ from nemo_distloss.vocab.formula import CrossEntropy
 
 def _dataset_of_each_token(batch: Batch, like: Tensor) -> Tensor:
     check_integer("dataset_id", required(batch, "dataset_id"))
-    if batch["dataset_id"].shape == (len(like),):  # a row's, even if it is packed
-        return batch["dataset_id"].to(like.device, torch.long)[:, None].expand_as(like)
     return at_each_token(batch, "dataset_id", like).long()
 
 

@@ -8,8 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from nemo_distloss._checks import check_float, check_positive, check_range, check_shape
-from nemo_distloss.distributed.groups import size_of
+from nemo_distloss._checks import check_choice, check_float, check_positive, check_range, check_shape
 from nemo_distloss.losses.averaging import Average, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
 from nemo_distloss.losses.distillation_formulas import coarse_kl, coarse_teacher
@@ -23,6 +22,7 @@ from nemo_distloss.vocab.linear_head import LinearHead
 from nemo_distloss.vocab.plan import HeadOptions
 from nemo_distloss.vocab.row_op import Request, WithLabels
 from nemo_distloss.vocab.softmax import Softmax
+from nemo_distloss.vocab.teacher import check_whole_vocabulary
 
 _TEACHERS = ("teacher_hidden", "teacher_logits", "teacher_ids")
 
@@ -39,8 +39,7 @@ class DistillationLoss(Loss):
     - ``teacher_ids`` and ``teacher_log_probs``, its most likely tokens at ``temperature``, with -1 for none. The
       loss is then the forward KL over those, and one more column that holds all the remaining probability.
 
-    ``teacher_weight`` and ``teacher_logits`` have the whole vocabulary, or this rank's part of it. The loss reports
-    the ``divergence``, and the labels' ``nll`` if it trains on them.
+    The loss reports the ``divergence``, and the labels' ``nll`` if it trains on them.
 
     Args:
         kind: As in ``divergence``. So are ``beta`` and ``temperature``. The cross-entropy is always at temperature 1.
@@ -48,6 +47,8 @@ class DistillationLoss(Loss):
         average: As in ``PolicyLoss``. So is ``constant_length``.
         teacher_weight: The weight of the teacher's output layer, or the path of a file that ``torch.save`` wrote it to.
         teacher_softcap: The cap that this layer puts on its logits, as Gemma 2's does.
+        teacher_is_split: ``teacher_weight`` or ``teacher_logits`` is this TP rank's part, and not the whole vocabulary.
+            The size cannot tell, because another vocabulary may be as large as a part of this one.
     """
 
     kind: str = Divergence.kind
@@ -60,6 +61,7 @@ class DistillationLoss(Loss):
     constant_length: float | None = None
     teacher_weight: Tensor | str | None = field(default=None, repr=False)
     teacher_softcap: float | None = None
+    teacher_is_split: bool = False
 
     batch_fields: ClassVar = {
         **dict.fromkeys(("teacher_hidden", "teacher_logits", "teacher_log_probs"), Field("token")),
@@ -72,6 +74,7 @@ class DistillationLoss(Loss):
         self._average()
         check_positive("divergence_weight", self.divergence_weight)
         check_range("cross_entropy_weight", self.cross_entropy_weight, 0)
+        check_choice("teacher_is_split", self.teacher_is_split, (True, False))
         if self.teacher_softcap is not None:
             check_positive("teacher_softcap", self.teacher_softcap)
             if self.teacher_weight is None:
@@ -105,13 +108,19 @@ class DistillationLoss(Loss):
             )
         return found[0]
 
+    def _this_ranks_part(self, values: Tensor, dim: int, shard: Shard) -> Tensor:
+        if self.teacher_is_split:
+            return values
+        check_whole_vocabulary(shard, values.shape[dim])
+        return values.narrow(dim, min(shard.start, values.shape[dim]), shard.valid)
+
     def _weight_for(self, student: Head) -> Tensor:
         if isinstance(self.teacher_weight, Tensor):
-            return _this_ranks_part(self.teacher_weight, 0, student.shard).to(student.device)
+            return self._this_ranks_part(self.teacher_weight, 0, student.shard).to(student.device)
         if self._loaded is None:
             whole = torch.load(str(self.teacher_weight), map_location="cpu", mmap=True, weights_only=True)
             _check_weight(whole)
-            self._loaded = _this_ranks_part(whole, 0, student.shard).to(student.device, copy=True)
+            self._loaded = self._this_ranks_part(whole, 0, student.shard).to(student.device, copy=True)
         return self._loaded
 
     def _teacher(self, batch: Batch, student: Head, form: str) -> Head:
@@ -120,7 +129,7 @@ class DistillationLoss(Loss):
         check_shape(form, values, (*student.shape, *values.shape[-1:]), student.device)
         vocab = Vocab(None, student.shard.group)
         if form == "teacher_logits":
-            return Head.from_logits(_this_ranks_part(values, -1, student.shard), vocab=vocab)
+            return Head.from_logits(self._this_ranks_part(values, -1, student.shard), vocab=vocab)
         weight = self._weight_for(student)
         teacher = LinearHead(values.to(weight.dtype), weight, None, vocab, HeadOptions(), name_prefix="teacher_")
         teacher._softcap = self.teacher_softcap
@@ -130,6 +139,8 @@ class DistillationLoss(Loss):
         """What to ask of the student, and the teacher's probabilities to hold it against."""
         if self.kind != "forward_kl":
             raise ValueError(f"kind={self.kind!r} needs all the teacher's logits, and the batch has only teacher_ids")
+        if self.teacher_is_split:
+            raise ValueError("teacher_is_split does not go with teacher_ids, which are those of the whole vocabulary")
         ids = student._checked_ids("teacher_ids", batch["teacher_ids"]).masked_fill(~mask[..., None], -1)
         log_probs = required(batch, "teacher_log_probs")
         check_float("teacher_log_probs", log_probs)
@@ -176,12 +187,3 @@ def _check_weight(weight: Tensor) -> None:
     check_float("teacher_weight", weight)
     if weight.dim() != 2:
         raise ValueError(f"teacher_weight must have shape (vocabulary, H), got {tuple(weight.shape)}")
-
-
-def _this_ranks_part(values: Tensor, dim: int, shard: Shard) -> Tensor:
-    """If ``dim`` runs over the whole vocabulary, with or without the padding, this rank's real columns."""
-    width = values.shape[dim]
-    padded = shard.width * size_of(shard.group)
-    if width == shard.width or width not in (shard.size, padded):
-        return values
-    return values.narrow(dim, min(shard.start, width), shard.valid)

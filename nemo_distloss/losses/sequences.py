@@ -86,7 +86,7 @@ def per_token(sequence_values: Tensor, like: Tensor, batch: Batch) -> Tensor:
 
 
 def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
-    """A field that may have one value for each token or for each sequence, in the shape of this rank's tokens."""
+    """A field that may have a value for each token, sequence or row, in the shape of this rank's tokens."""
     values = torch.as_tensor(required(batch, key)).to(like.device)
     boundaries = packed_boundaries(batch)
     sequences = len(like) if boundaries is None else len(boundaries) - 1
@@ -95,7 +95,9 @@ def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
     was_not_cut = ranks > 1 and getattr(whole.get(key), "shape", None) == like.shape  # so it only seems to fit
     if values.shape == like.shape and not was_not_cut:
         return values
-    if values.shape == (sequences,) or (boundaries is not None and values.shape == (1, sequences)):
+    if values.shape == (len(like),):  # a row's, even if it is packed
+        return values[:, None].expand_as(like)
+    if boundaries is not None and values.shape in ((sequences,), (1, sequences)):
         return per_token(values.flatten(), like, batch)
     raise ValueError(
         f"{key} must have shape ({sequences},), for each sequence, or {(len(like), like.shape[1] * ranks)}, "

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import torch
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from torch import Tensor, nn
 
@@ -18,9 +17,10 @@ from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import call_as_each_step_starts
 from nemo_distloss.megatron.loops import Loop, running_loop
 from nemo_distloss.megatron.multi_token import depths_of
+from nemo_distloss.megatron.nesting import reading_for
 from nemo_distloss.megatron.objective import Objective
 from nemo_distloss.megatron.packing import as_one_row, run_as_one_row
-from nemo_distloss.megatron.reading import Readers, from_first_rank
+from nemo_distloss.megatron.reading import Readers, copied, from_first_rank
 from nemo_distloss.megatron.settings import check_step_settings
 from nemo_distloss.megatron.wrappers import groups_of, language_model
 from nemo_distloss.vocab.plan import Schedule
@@ -37,14 +37,6 @@ def _gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     if depths_of(language_model(model)) and batch.get("loss_mask") is not None:  # if Megatron takes their loss itself
         options["loss_mask"] = batch["loss_mask"].float()
     return gpt_forward(model, batch, **options)
-
-
-def _copied(batch: MicroBatch) -> MicroBatch:
-    """An iterator may refill its host tensors with the next micro-batch, while this one still waits."""
-    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor) and value.is_cpu}
-    return batch.updated(
-        {key: torch.empty_like(tensor, pin_memory=tensor.is_pinned()).copy_(tensor) for key, tensor in tensors.items()}
-    )
 
 
 def _back_on_the_host(batch: MicroBatch) -> Held:
@@ -121,18 +113,20 @@ class ForwardStep:
     def _draw(self, driver: StepDriver, loop: Loop, data_iterator: Any, waits: bool) -> Held:
         """The default ``get_batch`` leaves a micro-batch on the host. A user's own has already moved it."""
         if self._get_batch is not _next_batch:
-            own = driver.micro_batch(self._get_batch(data_iterator))
-            return _back_on_the_host(with_boundary_count(_copied(own))) if waits else lambda: own
+            with reading_for(driver.config):
+                own = driver.micro_batch(self._get_batch(data_iterator))
+            return _back_on_the_host(with_boundary_count(copied(own))) if waits else lambda: own
         group = driver.groups.tp
         readers = self._readers.of(driver.core, data_iterator, group)
         if readers == "none":
             loop.check_stage_without_data(driver.core)
         reads = readers == "all" or (readers == "first" and not rank_in(group))
         read = loop.read if self._forward is _gpt_forward else next
-        batch = as_one_row(driver.micro_batch(read(data_iterator) if reads else {}))
-        batch = padded_for_cp(batch, driver.config)
+        with reading_for(driver.config, alone=readers == "first"):
+            batch = driver.micro_batch(read(data_iterator) if reads else {})
+        batch = padded_for_cp(as_one_row(batch), driver.config)
         if waits:
-            batch = _copied(batch)
+            batch = copied(batch)
         receive = from_first_rank(batch, group) if readers == "first" else lambda: batch
 
         def load() -> MicroBatch:
@@ -186,7 +180,8 @@ class ForwardStep:
         elif core.post_process or self._get_batch is _next_batch:
             batch = self._draw(driver, loop, data_iterator, waits=False)()
         else:  # no loss will read it, so it is whatever the user's two functions agree on
-            batch = self._get_batch(data_iterator)
+            with reading_for(driver.config):
+                batch = self._get_batch(data_iterator)
         if core.training and not getattr(core, "vp_stage", None) and self._get_batch is _next_batch:
             loop.count_work(MicroBatch.of(batch))
         return self._run_model(driver, model, batch), partial(self._loss_func, loop, core, batch)

@@ -17,6 +17,8 @@ from nemo_distloss.losses.batch import Batch, Field, MicroBatch, required
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.forward_step import ForwardStep
 from nemo_distloss.megatron.loops import Loop
+from nemo_distloss.megatron.nesting import check_may_run
+from nemo_distloss.megatron.reading import copied
 from nemo_distloss.megatron.wrappers import groups_of, language_model
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import LinearHead
@@ -86,10 +88,12 @@ def _run_schedule(step: ForwardStep, chunks: Sequence[nn.Module], batches: Seque
 def _for_each_token(model: nn.Module | Sequence[nn.Module], batches: Iterable[Batch], step: _Collect) -> list[Tensor]:
     if isinstance(batches, Mapping):
         raise TypeError("micro_batches must be a list of batches, got one batch: pass [batch]")
-    chunks = [model] if isinstance(model, nn.Module) else list(model)
+    chunks = list(model) if isinstance(model, Iterable) else [model]
     if not chunks or any(language_model(chunk) is None for chunk in chunks):
         raise TypeError("model must be, or wrap, a Megatron language model, or be a list of its virtual stages")
-    batches = list(batches)
+    check_may_run(chunks[0])
+    if not isinstance(batches, Sequence):
+        batches = [copied(MicroBatch(batch)) for batch in batches]
     labels = [required(batch, "labels") for batch in batches]
     if not batches:
         return []
@@ -138,9 +142,10 @@ def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: I
     """
 
     def hidden_states(_: Batch, head: Head) -> Tensor:
-        assert isinstance(head, LinearHead)
+        if not isinstance(head, LinearHead):
+            raise ValueError("model_hidden_states needs the fused head. The warning above says what stands in its way.")
         if head.bias is not None:
             raise ValueError("the output layer has a bias, so its weight and these states would not give the logits")
         return all_gather(head.hidden, head.shard.group, dim=1) if head.sequence_parallel else head.hidden
 
-    return _for_each_token(model, micro_batches, _Collect(hidden_states, fused_head=True))
+    return _for_each_token(model, micro_batches, _Collect(hidden_states))

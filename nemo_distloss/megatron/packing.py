@@ -53,6 +53,8 @@ def as_one_row(batch: MicroBatch) -> MicroBatch:
             joined[name] = value.flatten(0, 1)[None]
         elif value.shape[:1] == (rows,) and (field.per == "sequence" if field else value.dim() == 1):
             joined[name] = value.repeat_interleave(sequences, dim=0)  # a row's value is that of its sequences
+        elif field is None and value.dim() == 2 and sequences.tolist() == [value.shape[1]] * len(value):
+            joined[name] = value.flatten()[None]  # one for each sequence of each row
     return batch.updated(joined)
 
 

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.losses.batch import Batch
+from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.packing import describes_packing
 
 
@@ -72,3 +72,11 @@ def from_first_rank(batch: Batch, group: ProcessGroup | None) -> Callable[[], Ba
         return tensor
 
     return lambda: {key: receive(key, value) for key, value in box[0].items()}
+
+
+def copied(batch: MicroBatch) -> MicroBatch:
+    """An iterator may refill its host tensors with the next micro-batch, while this one still waits."""
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor) and value.is_cpu}
+    return batch.updated(
+        {key: torch.empty_like(tensor, pin_memory=tensor.is_pinned()).copy_(tensor) for key, tensor in tensors.items()}
+    )

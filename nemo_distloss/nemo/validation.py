@@ -1,17 +1,18 @@
 """Completes the last validation batch with filler, because NeMo's sampler drops a partial one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from nemo.lightning import MegatronStrategy
 from nemo.lightning.data import WrappedDataLoader
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from nemo_distloss._numbers import round_up
-from nemo_distloss.losses import Field, Loss
-from nemo_distloss.losses.batch import COMMON_FIELDS, Batch
+from nemo_distloss.losses import Loss
+from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, required
 
 
 class Completed(Dataset[tuple[Any, bool]]):
@@ -28,14 +29,33 @@ class Completed(Dataset[tuple[Any, bool]]):
         return self.dataset[index % len(self.dataset)], index < len(self.dataset)
 
 
-def _collate(
-    collate: Callable[[list[Any]], Batch], fields: Mapping[str, Field], items: list[tuple[Any, bool]]
-) -> Batch:
+def _counted_labels(batch: Batch) -> Tensor:
+    return required(batch, "labels")[batch["loss_mask"] != 0]
+
+
+def _mask_without_filler(batch: Batch, of_real_samples: Batch | None) -> Tensor:
+    """For samples that share a row. Filler comes last, so the tokens that count begin with the real samples'."""
+    mask = batch["loss_mask"]
+    if of_real_samples is None:
+        return torch.zeros_like(mask)
+    labels = _counted_labels(of_real_samples)
+    if not torch.equal(labels, _counted_labels(batch)[: len(labels)]):
+        raise ValueError(
+            "val_drop_last=False cannot find its filler in a packed row, "
+            "because the collate function does not keep the samples' order"
+        )
+    return mask.masked_fill((mask != 0).flatten().cumsum(0).view_as(mask) > len(labels), 0)
+
+
+def _collate(collate: Callable[[list[Any]], Batch], loss: Loss, items: list[tuple[Any, bool]]) -> Batch:
     batch = dict(collate([sample for sample, _ in items]))
     real = torch.tensor([is_real for _, is_real in items])
     mask = batch.get("loss_mask")
-    share_a_row = mask is not None and len(mask) % len(real)  # packed, so only sample_mask can tell them apart
-    for key, field in fields.items():
+    share_a_row = mask is not None and len(mask) % len(real)
+    if share_a_row and not real.all() and "sample_mask" not in loss.batch_keys:
+        samples = [sample for sample, is_real in items if is_real]
+        batch["loss_mask"] = _mask_without_filler(batch, collate(samples) if samples else None)
+    for key, field in {"loss_mask": COMMON_FIELDS["loss_mask"], **loss.batch_fields}.items():
         values = batch.get(key)
         if values is not None and field.per != "batch" and not share_a_row and len(values) % len(real) == 0:
             batch[key] = values.clone()
@@ -47,11 +67,10 @@ def completed(strategy: MegatronStrategy, loss: Loss, loader: WrappedDataLoader)
     """A validation loader over whole global batches. In filler, ``loss_mask`` and the loss's fields are padding."""
     if getattr(loader, "mode", None) != "validation":
         return loader
-    fields = {"loss_mask": COMMON_FIELDS["loss_mask"], **loss.batch_fields}
     return WrappedDataLoader(
         mode=loader.mode,
         dataset=Completed(loader.dataset, strategy.data_sampler.global_batch_size),
-        collate_fn=partial(_collate, loader.collate_fn, fields),
+        collate_fn=partial(_collate, loader.collate_fn, loss),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         persistent_workers=loader.persistent_workers,

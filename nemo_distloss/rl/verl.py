@@ -19,7 +19,8 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Despite the name, the labels' log-probs and each token's entropy, both flat: ``[tokens]``.
 
-    The gradient of ``hidden`` is this rank's part. verl's caller adds the parts up over TP.
+    The gradient of ``hidden`` is this rank's part. verl's caller adds the parts up over TP. As in verl's kernel,
+    the logits of 16-bit inputs stay in fp32.
 
     Args:
         hidden: ``[..., H]``, whole on every rank.
@@ -35,7 +36,7 @@ def linear_cross_entropy(
     vocab = Vocab(None, dist_process_group)
     options = HeadOptions(skip_ignored=False)  # verl's labels all count, so nothing is gained by waiting to look
     rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
-    head = LinearHead(rows, weight, None, vocab, options, partial_hidden_grad=True)
+    head = LinearHead(rows, weight, None, vocab, options, partial_hidden_grad=True, wide_logits=True)
     log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)
     assert entropy is not None
     if reduction == "none":

@@ -7,9 +7,24 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_gather
+from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.vocab.geometry import Shard
 from nemo_distloss.vocab.projection import Linear
 from nemo_distloss.vocab.rows import TokenRows
+
+
+def _both_sizes(teacher_columns: int, size: int, padded: int) -> str:
+    padding = "" if padded == size else f" (padded to {padded})"
+    return f"{teacher_columns} for the teacher and {size}{padding} for the student"
+
+
+def check_whole_vocabulary(student: Shard, teacher_columns: int) -> None:
+    """For a teacher that every rank holds whole, with or without the student's padding."""
+    padded = max(student.width, student.pitch) * size_of(student.group)
+    if teacher_columns not in (student.size, padded):
+        sizes = _both_sizes(teacher_columns, student.size, padded)
+        hint = "" if student.group is None else ". If that is one rank's part, set teacher_is_split=True."
+        raise ValueError(f"the teacher and the student must have one vocabulary, got {sizes}{hint}")
 
 
 def check_vocabularies(student: Shard, teacher: Shard, device: torch.device) -> None:
@@ -26,8 +41,7 @@ def check_vocabularies(student: Shard, teacher: Shard, device: torch.device) -> 
 
     def sizes() -> str:
         columns, teacher_columns, _ = ranks.sum(0).tolist()
-        padding = "" if columns == student.size else f" (padded to {columns})"
-        return f"{teacher_columns} for the teacher and {student.size}{padding} for the student"
+        return _both_sizes(teacher_columns, student.size, columns)
 
     rule = "the teacher and the student must have one vocabulary, split alike"
     if not fits:

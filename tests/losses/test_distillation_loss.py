@@ -32,11 +32,11 @@ def each_teacher_and_head(folder):
     ids[::2, :, -1] = -1
     hidden = {"teacher_hidden": teacher_hidden.masked_fill(mask[..., None] == 0, math.nan)}
     teachers = [
-        (hidden, {"kind": "jsd", "beta": 0.3, "teacher_weight": teacher_weight[columns]}),
+        (hidden, {"kind": "jsd", "beta": 0.3, "teacher_weight": teacher_weight[columns], "teacher_is_split": True}),
         (hidden, {"kind": "reverse_kl", "teacher_weight": teacher_weight[:SIZE], "teacher_softcap": 3.0}),
         (hidden, {"teacher_weight": path}),
         ({"teacher_logits": logits}, {"kind": "reverse_kl"}),
-        ({"teacher_logits": logits[..., columns]}, {}),
+        ({"teacher_logits": logits[..., columns]}, {"teacher_is_split": True}),
         ({"teacher_ids": ids.masked_fill(mask[..., None] == 0, 999), "teacher_log_probs": log_probs}, {}),
     ]
     for number, (fields, options) in enumerate(teachers * 2):
@@ -73,6 +73,23 @@ def each_teacher_and_head(folder):
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_each_teacher_under_each_schedule(ranks, size, tmp_path):
     ranks(size, each_teacher_and_head, tmp_path)
+
+
+def other_vocabularies():
+    head = dl.Head.from_logits(torch.zeros(1, 2, 24), vocab=dl.Vocab(None, dist.group.WORLD))
+    batch = {"labels": torch.zeros(1, 2).long(), "loss_mask": torch.ones(1, 2)}
+    for size in (24, 40):  # the first is as large as a rank's part
+        message = f"got {size} for the teacher and 48 for the student"
+        with pytest.raises(ValueError, match=message):
+            DistillationLoss().terms(batch | {"teacher_logits": torch.zeros(1, 2, size)}, head)
+        with pytest.raises(ValueError, match=message):
+            DistillationLoss(teacher_weight=torch.zeros(size, 3)).terms(
+                batch | {"teacher_hidden": torch.zeros(1, 2, 3)}, head
+            )
+
+
+def test_another_vocabulary_is_refused_under_tp(ranks):
+    ranks(2, other_vocabularies)
 
 
 def top_k(logits, ids, log_probs, softcap=None):
@@ -133,6 +150,7 @@ TOP_K = {"teacher_ids": IDS, "teacher_log_probs": torch.full((1, 2, 2), -2.0)}
         ({}, TOP_K | {"teacher_ids": IDS * 0}, "teacher_ids must not repeat an id for one token, got 0"),
         ({}, TOP_K | {"teacher_log_probs": IDS.float()}, "teacher_log_probs must be log-probabilities"),
         ({"kind": "jsd"}, TOP_K, "kind='jsd' needs all the teacher's logits"),
+        ({"teacher_is_split": True}, TOP_K, "teacher_is_split does not go with teacher_ids"),
         ({"beta": 0.1}, {}, "kind='forward_kl' has no beta"),
         ({"teacher_softcap": 30}, {}, "teacher_softcap has no effect without a teacher_weight"),
         ({"cross_entropy_weight": -1}, {}, "cross_entropy_weight must be finite and at least 0"),

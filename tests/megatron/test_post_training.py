@@ -1,5 +1,6 @@
 """``PolicyLoss``, ``DistillationLoss`` and a model's log-probs, through Megatron's schedule."""
 
+import dataclasses
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from tests.dense import assert_near
 from tests.megatron.harness import (
     LENGTH,
     VOCABULARY,
+    gpt,
     gpt_in_ddp,
     micro_batches,
     run_schedule,
@@ -153,7 +155,7 @@ def looked_at(batches, **settings):
     metrics = {}
     for loss, key, values in [
         (PolicyLoss(temperature=0.8), "old_log_probs", log_probs),
-        (DistillationLoss(teacher_weight=weight), "teacher_hidden", hidden),
+        (DistillationLoss(teacher_weight=weight, teacher_is_split=True), "teacher_hidden", hidden),
     ]:
         step = ForwardStep(loss, vocab_size=VOCABULARY, num_microbatches=len(batches))
         given = (batch | {key: value} for batch, value in zip(batches, values, strict=True))
@@ -182,6 +184,58 @@ def test_a_models_log_probs_come_in_the_batchs_order_and_give_a_ratio_of_one(meg
         metrics = results[-1].metrics
         assert [metrics["ratio"], metrics["max_ratio"], metrics["clipped"]] == pytest.approx([1, 1, 0], abs=1e-5)
         assert abs(metrics["divergence"]) < 1e-6
+
+
+def from_an_iterator_that_refills_its_tensors():
+    _, model = gpt_in_ddp()
+    batches = micro_batches(text(6))
+
+    def refilled():
+        buffers = {key: value.clone() for key, value in batches[0].items()}
+        for batch in batches:
+            yield {key: buffers[key].copy_(value) for key, value in batch.items()}
+
+    found = model_log_probs(torch.nn.ModuleList([model]), refilled())
+    assert torch.equal(torch.cat(found), torch.cat(model_log_probs(model, batches)))
+
+
+def test_log_probs_from_an_iterator_that_refills_its_tensors(megatron_ranks):
+    megatron_ranks(1, from_an_iterator_that_refills_its_tensors)
+
+
+def inside_the_data_iterator(problem, is_the_policy=False, changes=None, **settings):
+    core, policy = gpt_in_ddp(**settings)
+    reference = policy if is_the_policy else gpt(dataclasses.replace(core.config, **changes or {}))
+    reference.load_state_dict(policy.state_dict())
+    step = ForwardStep(PolicyLoss(kl_weight=1.0), num_microbatches=2)
+    batches = micro_batches(text(4) | {"advantages": torch.ones(4)})
+    data = (batch | {"ref_log_probs": model_log_probs(reference, [batch])[0]} for batch in batches)
+    if problem is None:
+        return step.objective.metrics(step.objective.reduce(run_schedule(step, policy, data, 2, 2)))["kl"]
+    with pytest.raises(ValueError, match=f"cannot run inside a step's data iterator: {problem}"):
+        step(data, policy)
+    return None
+
+
+OWN_CONFIG = {"changes": {"no_sync_func": None}}
+
+
+def test_a_reference_may_run_inside_the_data_iterator(megatron_ranks):
+    assert megatron_ranks(2, inside_the_data_iterator, None, tp=2, **OWN_CONFIG) == pytest.approx([0, 0], abs=1e-8)
+
+
+def test_the_policy_or_a_pipeline_may_not(megatron_ranks):
+    megatron_ranks(1, inside_the_data_iterator, "it is the model in training", is_the_policy=True)
+    megatron_ranks(1, inside_the_data_iterator, "its config has the trained model's no_sync_func")
+    megatron_ranks(2, inside_the_data_iterator, "it has pipeline stages", pp=2, **OWN_CONFIG)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(("advantages", "expected"), [([1, 3], -2), ([[1, 2], [3, 4]], -2.75)])
+def test_packed_rows_take_the_same_advantages_at_any_micro_batch_size(megatron_ranks, size, advantages, expected):
+    rows = text(2) | {"loss_mask": torch.ones(2, LENGTH), "advantages": torch.tensor(advantages)}
+    rows["cu_seqlens"] = torch.tensor([[0, 4, LENGTH]] * 2).int()
+    assert megatron_ranks(1, trained_on, micro_batches(rows, size), PolicyLoss())[0].loss == pytest.approx(expected)
 
 
 def with_bad_input():

@@ -9,8 +9,10 @@ from torch.utils.data import default_collate
 
 from nemo_distloss import DistillationLossReduction, DistLoss, PolicyLossReduction
 from nemo_distloss.losses import DistillationLoss
+from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.nemo.step import data_step
 from tests import dense, dense_models
-from tests.nemo.harness import LENGTH, VOCABULARY, llama, run, text_samples
+from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
 from tests.nemo.test_gpt import GemmaModel
 from tests.parity import SCHEDULES, assert_exact, layout_id, whole
 
@@ -45,6 +47,36 @@ def test_the_policy_reduction(megatron_ranks, layout):
     assert_exact(results, plain)
     assert results[0].logged["val_loss"] == pytest.approx(plain(whole(results, "weights"), ROLLOUTS[:5]).item(), 1e-5)
     assert {"clipped", "ratio", "max_ratio", "entropy"} <= set(results[0].logged)
+
+
+def in_one_row(samples, order=1):
+    batch = default_collate(samples[::order])
+    packed = {key: batch[key].flatten()[None] for key in ("tokens", "labels", "loss_mask", "position_ids")}
+    return packed | {
+        "advantages": batch["advantages"],
+        "cu_seqlens": LENGTH * torch.arange(len(samples) + 1).int()[None],
+    }
+
+
+def validated_on_three_samples(order=1):
+    samples = [s | {"advantages": n + 1.0, "loss_mask": torch.ones(LENGTH)} for n, s in enumerate(text_samples())]
+    steps = {"collate": partial(in_one_row, order=order), "data_step_fn": data_step, "forward_step_fn": gpt_forward}
+    callbacks = partial(with_reduction, PolicyLossReduction)
+    return one_step(callbacks, samples=samples, held_out=samples[:3], mbs=2, **steps).logged["val_loss"]
+
+
+def test_filler_that_shares_a_row_does_not_count(megatron_ranks):
+    """On-policy, a token's loss is minus its advantage."""
+    assert megatron_ranks(1, validated_on_three_samples)[0] == pytest.approx(-2)
+
+
+def with_the_samples_reversed():
+    with pytest.raises(ValueError, match="does not keep the samples' order"):
+        validated_on_three_samples(order=-1)
+
+
+def test_filler_that_cannot_be_found_raises(megatron_ranks):
+    megatron_ranks(1, with_the_samples_reversed)
 
 
 def distilled(weights, softcap=None, top_k=None):

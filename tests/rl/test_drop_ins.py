@@ -19,6 +19,13 @@ def columns_of(group):
     return slice(group.rank() * width, (group.rank() + 1) * width)
 
 
+def test_verls_logits_are_not_rounded_to_bf16():
+    hidden, weight, labels = 3 * torch.randn(9, 16).bfloat16(), torch.randn(SIZE, 16).bfloat16(), torch.arange(9)
+    expected = dense.log_probs_and_entropy(hidden.double() @ weight.double().T, labels)
+    for actual, wanted in zip(rl.linear_cross_entropy(leaf(hidden), weight, labels), expected, strict=True):
+        assert_near(actual, wanted)
+
+
 def verl():
     torch.manual_seed(0)
     group = dist.group.WORLD
