@@ -15,9 +15,6 @@ from nemo_distloss.kernels.interface import merge_stats, stat_dtype
 from nemo_distloss.kernels.products import matmul_into
 from nemo_distloss.vocab.plan import ALIGN, Tile, spans
 
-# MKL makes fp32 logits about a tenth faster in parts that fit the cache.
-_CPU_PRODUCT_COLUMNS = 1024
-
 
 @dataclass
 class Gradients:
@@ -50,18 +47,12 @@ class Linear:
         """Those of a slab, or of every column, in a corner of ``memory``."""
         slab = slab or self.columns
         out = _corner(memory, len(hidden), slab)
-        weight = self.weight[slab]
-        bias = None if self.bias is None else self.bias[slab]
         if out.dtype != hidden.dtype:
-            matmul_into(out, hidden, weight.T, add=False, unrounded=True)
-            return out if bias is None else out.add_(bias)
-        is_narrowed = out.is_cpu and out.dtype == torch.float32
-        for part in spans(len(weight), _CPU_PRODUCT_COLUMNS) if is_narrowed else [slice(None)]:
-            if bias is None:
-                torch.mm(hidden, weight[part].T, out=out[:, part])
-            else:
-                torch.addmm(bias[part], hidden, weight[part].T, out=out[:, part])
-        return out
+            matmul_into(out, hidden, self.weight[slab].T, add=False, unrounded=True)
+            return out if self.bias is None else out.add_(self.bias[slab])
+        if self.bias is None:
+            return torch.mm(hidden, self.weight[slab].T, out=out)
+        return torch.addmm(self.bias[slab], hidden, self.weight[slab].T, out=out)
 
 
 class Projection:
