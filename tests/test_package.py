@@ -63,6 +63,16 @@ assert torch.cuda.current_device is before
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_the_cores_tests_need_torch_alone():
+    program = """
+import sys, pytest
+sys.modules.update(dict.fromkeys(["megatron", "nemo", "lightning", "transformers"]))
+sys.exit(pytest.main(["--collect-only", "-q", *sys.argv[1:]]))
+"""
+    folders = [f"tests/{name}" for name in ("kernels", "vocab", "losses", "moe", "rl")]
+    assert subprocess.run([sys.executable, "-c", program, *folders], cwd=ROOT).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("version", "message"), [(None, r"not installed.*pip install '\.\[nemo\]'"), ("3.0.0", "no llm collection")]
 )
