@@ -5,12 +5,6 @@ import torch
 from nemo_distloss.megatron.weights import pieces
 from tests.dense import leaf
 
-SCHEDULES = {
-    "keep": {"schedule": "keep"},
-    "chunk": {"schedule": "chunk", "chunk_size": 5},
-    "recompute": {"schedule": "recompute", "chunk_size": 5},
-}
-
 
 def copies(models):
     return [piece._replace(data=piece.data.detach().clone()) for model in models for piece in pieces(model)]

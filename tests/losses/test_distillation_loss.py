@@ -10,14 +10,9 @@ import nemo_distloss as dl
 from nemo_distloss.losses import DistillationLoss
 from tests import dense
 from tests.dense import assert_near, leaf
+from tests.schedules import SCHEDULES
 
 SIZE, PADDED = 37, 48
-SCHEDULES = [
-    {"schedule": "keep"},
-    {"schedule": "chunk", "chunk_size": 5},
-    {"schedule": "recompute", "chunk_size": 5},
-    {"schedule": "chunk", "skip_ignored": False},
-]
 
 
 def mean_of(loss, batch, head, term="distillation_loss"):
@@ -61,7 +56,8 @@ def each_teacher_and_head(folder):
         loss = DistillationLoss(temperature=2, average=average, **weights, **options)
         batch = {"labels": labels, "loss_mask": mask, **fields}
         inputs = leaf(whole[0]), leaf(whole[1][columns])
-        heads = [dl.Head.from_hidden(*inputs, vocab=vocab, **each) for each in SCHEDULES]
+        heads = [dl.Head.from_hidden(*inputs, vocab=vocab, **each) for each in SCHEDULES.values()]
+        heads.append(dl.Head.from_hidden(*inputs, vocab=vocab, schedule="chunk", skip_ignored=False))
         for head in [*heads, dl.Head.from_logits(inputs[0].detach() @ inputs[1].T, vocab=vocab)]:
             actual = mean_of(loss, batch, head)
             assert_near(actual, expected, 1e-10)

@@ -20,7 +20,8 @@ from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
 from nemo_distloss.megatron.batch import with_boundary_count
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
-from tests.parity import SCHEDULES, copies, errors, gradients, layout_id
+from tests.parity import copies, errors, gradients, layout_id
+from tests.schedules import SCHEDULES
 
 EXPERTS = {"num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1}
 

@@ -20,7 +20,8 @@ from nemo_distloss.megatron.batch import gpt_forward
 from tests import dense, dense_models
 from tests.costs import Costs
 from tests.dense import assert_near
-from tests.parity import SCHEDULES, copies, errors, gradients, layout_id
+from tests.parity import copies, errors, gradients, layout_id
+from tests.schedules import SCHEDULES
 
 CHUNK = SCHEDULES["chunk"]
 OVERLAP = {"overlap_grad_reduce": True}

@@ -25,7 +25,8 @@ from tests.megatron.harness import (
 from nemo_distloss.losses.multi_token import later_targets
 from nemo_distloss.megatron import ForwardStep, FusedHead
 from tests import dense, dense_models
-from tests.parity import SCHEDULES, assert_exact, layout_id, whole
+from tests.parity import assert_exact, layout_id, whole
+from tests.schedules import SCHEDULES
 
 MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.6}
 NEEDS_NO_METADATA = pytest.mark.skipif(RELEASE == (0, 16), reason="a later stage cannot list its weights there")

@@ -29,7 +29,8 @@ from nemo_distloss.megatron.weights import initialise
 from nemo_distloss.vocab.linear_head import LinearHead
 from tests import dense
 from tests.dense import assert_near, leaf
-from tests.parity import SCHEDULES, assert_exact
+from tests.parity import assert_exact
+from tests.schedules import SCHEDULES
 
 
 def call(model, batch, **options):

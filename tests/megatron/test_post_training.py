@@ -21,7 +21,8 @@ from tests.megatron.harness import (
     text,
     trained_on,
 )
-from tests.parity import SCHEDULES, assert_exact, copies, layout_id, whole
+from tests.parity import assert_exact, copies, layout_id, whole
+from tests.schedules import SCHEDULES
 
 UNPADDED = [[0, 3, 16], [0, 16], [0, 7, 8, 16], [0, 5, 9, 14, 16]]  # which CP must pad
 TEACHER_WEIGHT = torch.randn(VOCABULARY, 6, generator=torch.Generator().manual_seed(1))

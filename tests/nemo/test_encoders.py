@@ -24,7 +24,8 @@ from tests import dense, dense_models
 from tests.dense import assert_near, leaf
 from tests.megatron.harness import start
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, run, text_samples
-from tests.parity import SCHEDULES, assert_exact, layout_id
+from tests.parity import assert_exact, layout_id
+from tests.schedules import SCHEDULES
 
 IN_BATCH = "BERTInBatchExclusiveHardNegativesRankingLoss"
 

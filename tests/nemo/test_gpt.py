@@ -21,7 +21,8 @@ from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.lora import LoRA
 from tests import dense, dense_models
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
-from tests.parity import SCHEDULES, assert_exact, errors, layout_id, whole
+from tests.parity import assert_exact, errors, layout_id, whole
+from tests.schedules import SCHEDULES
 
 SHARDED = {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
 PER_TOKEN, TIED = {"calculate_per_token_loss": True}, {"share_embeddings_and_output_weights": True}

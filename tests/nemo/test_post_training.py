@@ -14,7 +14,8 @@ from nemo_distloss.nemo.step import data_step
 from tests import dense, dense_models
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
 from tests.nemo.test_gpt import GemmaModel
-from tests.parity import SCHEDULES, assert_exact, layout_id, whole
+from tests.parity import assert_exact, layout_id, whole
+from tests.schedules import SCHEDULES
 
 DRAW = torch.Generator().manual_seed(0)
 TEACHER_WEIGHT = torch.randn(VOCABULARY, 6, generator=DRAW)
