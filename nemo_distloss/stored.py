@@ -18,6 +18,7 @@ _NAMES_BY_HOME = {
     "cpu.strategy": ["CpuStrategy"],
     "data.corpus": ["BertData", "TextData"],
     "data.preference": ["PreferenceData"],
+    "data.supervised": ["SupervisedData"],
     "data.tokenizer": ["Tokenizer"],
     "data.triplets": ["TripletData"],
     "losses": [
@@ -33,7 +34,7 @@ _NAMES_BY_HOME = {
     "megatron.moe": ["MegatronMoe"],
     "models.encoder": ["EncoderConfig", "EncoderModel", "encoder_forward"],
     "models.layers": ["Attention", "Norm"],
-    "models.lora": ["LoRA"],
+    "models.lora": ["LoRA", "LoraModel"],
     "models.specs": ["encoder_block", "gpt_block", "gpt_layers", "moe_layers"],
     "nemo": ["DistLoss", "BERTLossReduction", "DPOLossReduction", "LossReduction", "MaskedTokenLossReduction"],
     "nemo.reductions": [
@@ -43,9 +44,10 @@ _NAMES_BY_HOME = {
         "PolicyLossReduction",
     ],
     "nemo.step": ["data_step"],
-    "runs.folder": ["Resume", "RunFolder", "RunRecord"],
+    "runs.folder": ["Resume", "RunFolder"],
     "runs.progress": ["Progress"],
     "runs.recall": ["Recall"],
+    "runs.record": ["RunRecord"],
     "runs.reference": ["Reference"],
     "runs.schedule": ["Stretch"],
     "runs.seeding": ["Seeding"],
@@ -100,6 +102,7 @@ class _MovedModules(MetaPathFinder, Loader):
         assert module.__spec__ is not None
         members = vars(importlib.import_module(module.__spec__.loader_state))
         vars(module).update({name: member for name, member in members.items() if callable(member)})
+        vars(module)["__getattr__"] = __getattr__  # for a name that has since left that home too
 
 
 sys.meta_path.append(_MovedModules())

@@ -7,6 +7,7 @@ RECIPE = Recipe(
     losses={"bert": LossChoice(BertLoss(), "BERTLossReduction")},
     data="BertData",
     data_keys=SentenceData,
+    reads_prose=True,
     encoder=True,
     takes_source=False,
     model_settings=lambda config: {"bert_binary_head": config.loss.add_sop_loss},

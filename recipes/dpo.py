@@ -1,12 +1,14 @@
 from nemo_distloss.losses import PreferenceLoss
 from nemo_distloss.runs.recipe import LossChoice, Recipe
-from nemo_distloss.runs.schema import PairData
+from nemo_distloss.runs.schema import PackableData
 
 RECIPE = Recipe(
     "Align a GPT on preference pairs.",
     losses={"dpo": LossChoice(PreferenceLoss(), "DPOLossReduction", head="per_token")},
     data="PreferenceData",
-    data_keys=PairData,
+    data_keys=PackableData,
     varying_lengths=True,
+    source_lr=1e-6,
+    lora_lr=1e-5,
     callbacks=("Reference",),
 )

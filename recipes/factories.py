@@ -1,7 +1,8 @@
 """What ``nemo`` can name on its command line. Every ``nemo`` call imports this module.
 
 Each recipe takes a Hydra file as ``config`` and space-separated ``overrides``, exactly as
-``nemo-distloss train`` does, and returns a ``run.Partial`` of ``llm.pretrain``.
+``nemo-distloss train`` does, and returns a ``run.Partial`` of ``llm.pretrain``. Those that take a source are also
+offered to ``llm.finetune``.
 """
 
 import importlib
@@ -40,16 +41,23 @@ def build(config: Config) -> run.Partial:
     return on_cpu(recipe)
 
 
-def _factory(name: str, summary: str) -> Callable[..., run.Partial]:
+def _factory(name: str, summary: str, task: Callable[..., object]) -> Callable[..., run.Partial]:
     def factory(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-        return build(load([*shlex.split(overrides), f"recipe={name}"], config))
+        recipe = build(load([*shlex.split(overrides), f"recipe={name}"], config))
+        if task is llm.finetune:
+            fdl.update_callable(recipe, task)
+            recipe.tokenizer = "data"
+        return recipe
 
     factory.__name__ = factory.__qualname__ = f"distloss_{name}"
     factory.__doc__ = summary
-    return run.cli.factory(target=llm.pretrain)(factory)
+    return run.cli.factory(target=task)(factory)
 
 
-globals().update({f"distloss_{name}": _factory(name, recipe.summary) for name, recipe in recipes().items()})
+for _name, _recipe in recipes().items():
+    globals()[f"distloss_{_name}"] = _factory(_name, _recipe.summary, llm.pretrain)
+    if _recipe.takes_source:
+        _factory(_name, _recipe.summary, llm.finetune)
 if TYPE_CHECKING:
 
     def __getattr__(name: str) -> Callable[..., run.Partial]: ...

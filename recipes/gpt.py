@@ -5,5 +5,6 @@ RECIPE = Recipe(
     "Pretrain a GPT.",
     losses={"masked_token": LossChoice(MaskedTokenLoss(), "MaskedTokenLossReduction")},
     data="TextData",
+    reads_prose=True,
     reads_indexed_files=True,
 )

@@ -20,10 +20,11 @@ def run(options: Namespace) -> int:
     from transformers import AutoTokenizer
 
     from nemo_distloss.models.export import export
+    from nemo_distloss.runs.source import origin_of_run
 
     tokenizer = AutoTokenizer.from_pretrained(source / "tokenizer")
-    export(checkpoint / "weights", record["model"], tokenizer, record["data"]["seq_length"], folder)
+    export(checkpoint / "weights", record["model"], origin_of_run(record), tokenizer, folder)
     print(f"Wrote the model after {files.step_of(checkpoint) + 1} steps to {folder}.")
     if record["model"].get("moe_expert_capacity_factor"):
-        print("Mixtral has no expert capacity: its logits are those of the run's model with no choice dropped.")
+        print("transformers has no expert capacity: its logits are those of the run's model with no choice dropped.")
     return 0

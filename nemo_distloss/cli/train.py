@@ -37,6 +37,10 @@ def run(options: Namespace) -> int:
             "and CUDA_VISIBLE_DEVICES to nothing."
         )
     else:
+        if config.model.source is not None:
+            from nemo_distloss.runs.source import hub_source
+
+            hub_source(config)
         logs = Path(config.out_dir) / "logs"
         print(f"Starting recipe={config.recipe} on {ranks} rank{'s' * (ranks > 1)}; NeMo logs to {logs}/.", flush=True)
         launch(train_rank, {"overrides": options.overrides, "file": options.config}, ranks, logs)

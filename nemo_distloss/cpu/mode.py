@@ -101,6 +101,8 @@ def _patch_cuda() -> None:
         "_lazy_call": lambda call, **_: call() if _caller().f_globals["__name__"].startswith("megatron.") else None,
         "default_generators": {_CPU: torch.default_generator, 0: torch.default_generator},
     }
+    for kind in ("Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double"):
+        replacements[f"{kind}Tensor"] = getattr(torch, f"{kind}Tensor")
     for name, value in replacements.items():
         setattr(cuda, name, value)
     cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()

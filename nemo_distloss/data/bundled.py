@@ -5,8 +5,9 @@ import inspect
 import random
 from collections.abc import Iterator
 from pydoc_data.topics import topics
+from typing import Any
 
-from nemo_distloss.data.records import Record
+from nemo_distloss.data.record import Record
 
 _MODULES = (
     "argparse asyncio calendar codecs collections concurrent.futures configparser contextlib decimal difflib dis "
@@ -32,18 +33,35 @@ def synthetic_pairs() -> Iterator[Record]:
         yield Record({"prompt": " ".join(words[:4]), **fields}, "the synthetic pairs", number)
 
 
-def docstring_pairs() -> Iterator[Record]:
-    """Each docstring's summary as a query for its body, with its neighbours' bodies as negatives."""
-    found: dict[str, str] = {}
+def _docstrings() -> Iterator[tuple[Any, str, str]]:
+    """Functions, classes and methods, each with its docstring's summary and body."""
     for name in _MODULES.split():
         members = [member for key, member in vars(importlib.import_module(name)).items() if not key.startswith("_")]
         members += [method for member in members if inspect.isclass(member) for method in vars(member).values()]
         for member in members:
             if inspect.isfunction(member) or inspect.isclass(member):
                 summary, _, body = inspect.cleandoc(str(member.__doc__)).partition("\n\n")
-                if len(summary) >= 20 and len(body) >= 60:
-                    found.setdefault(" ".join(summary.split()), " ".join(body.split()))
+                if len(summary) >= 20:
+                    yield member, summary, body
+
+
+def docstring_pairs() -> Iterator[Record]:
+    """Each docstring's summary as a query for its body, with its neighbours' bodies as negatives."""
+    found: dict[str, str] = {}
+    for _, summary, body in _docstrings():
+        if len(body) >= 60:
+            found.setdefault(" ".join(summary.split()), " ".join(body.split()))
     bodies = list(found.values())
     for index, (summary, body) in enumerate(found.items()):
         negatives = [other for other in bodies[index + 1 : index + 9] if other != body]
         yield Record({"query": summary, "pos": body, "neg": negatives}, "the docstring pairs", index + 1)
+
+
+def docstring_conversations() -> Iterator[Record]:
+    """What does this function do? Its docstring's summary answers."""
+    found = {f"{member.__module__}.{member.__qualname__}": " ".join(text.split()) for member, text, _ in _docstrings()}
+    public = [name for name, summary in found.items() if "._" not in f".{name}" and len(summary) <= 120]
+    for number, name in enumerate(public, start=1):
+        question = {"role": "user", "content": f"What is Python's {name} for?"}
+        answer = {"role": "assistant", "content": found[name]}
+        yield Record({"messages": [question, answer]}, "the docstring conversations", number)

@@ -1,66 +1,92 @@
 """Running text, for GPT and for BERT."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from nemo_distloss.data import format_1
 from nemo_distloss.data.bundled import language_reference
-from nemo_distloss.data.module import DataModule
+from nemo_distloss.data.files import DataFile
+from nemo_distloss.data.findings import Findings
+from nemo_distloss.data.module import DataModule, each_of
 from nemo_distloss.data.packing import padded
-from nemo_distloss.data.records import records
-from nemo_distloss.data.store import Notes
+from nemo_distloss.data.store import Ids, Store
 from nemo_distloss.data.text import blocks
 from nemo_distloss.stored import storable
 
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?]) ")
 
 
-def _texts(path: Path | None) -> Iterator[tuple[str, bool]]:
-    """Pieces of text, and whether each ends a document. A plain file is one document."""
-    if path is None:
-        yield from ((topic, True) for topic in language_reference())
-    elif path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        for record in records(path):
-            if text := record.text(record.require("text"), "'text'"):
-                yield text, True
-    else:
-        yield from ((block, False) for block in blocks(path))
-
-
-def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
-    """About a megabyte each, which the tokenizer spreads over its threads."""
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        if (size := size + len(piece[0])) >= 2**20:
+def _batches(texts: Iterator[str]) -> Iterator[list[str]]:
+    """Some hundred kilobytes each, which the tokenizer spreads over its threads."""
+    batch = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= 2**18:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield batch
 
 
+class _Corpus(DataModule):
+    columns = ("text",)
+    reads_prose = True
+
+    def documents(self, files: list[DataFile], findings: Findings) -> Iterator[str]:
+        """Of files that hold records."""
+        if not files:
+            return iter(language_reference())
+        return filter(None, (record.text(record.require("text"), "'text'") for record in self.records(files, findings)))
+
+
+def _is_prose(files: list[DataFile]) -> bool:
+    return any(file.format == "text" for file in files)
+
+
 @storable
-class TextData(DataModule):
-    """Consecutive windows of the corpus, with an end token after each document. The last is padded and masked."""
+class TextData(_Corpus):
+    """Consecutive windows of the corpus. The last is padded and masked.
 
-    shuffle_before_split = False
+    A document starts with what the tokenizer puts there, and ends with the end token. A plain file is one document,
+    and the last of them has no end.
+    """
 
-    def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:
-        if self.tokenizer.eos_id is None:
-            self.tokenizer.special("eos")
-        for batch in _batches(_texts(path)):
-            for ids, (_, ends) in zip(self.tokenizer.encode([text for text, _ in batch]), batch, strict=True):
-                yield ids + [self.tokenizer.eos_id] * ends
+    def _document(self, parts: Iterator[np.ndarray], ends: bool = True) -> Iterator[np.ndarray]:
+        last = None
+        for ids in filter(len, parts):
+            if last is None:
+                yield np.array(self.tokenizer.missing_opening(ids))
+            yield ids
+            last = ids[-1]
+        if ends and last not in (None, self.tokenizer.eos_id):
+            yield np.array([self.tokenizer.eos_id])
 
-    def num_samples(self) -> int:
-        return -(-(len(self.store.tokens) - 1) // self.seq_length)
+    def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
+        tokenizer = self.tokenizer
+        if tokenizer.eos_id is None:
+            tokenizer.special("eos")
+        if self.run_format == 1:
+            texts = blocks(files[0].path) if _is_prose(files) else self.documents(files, findings)
+            yield from format_1.text_sequences(tokenizer, _batches(texts), are_documents=not _is_prose(files))
+        elif _is_prose(files):
+            for file in each_of(files):
+                yield self._document(tokenizer.encode_joined(blocks(file.path)), ends=file is not files[-1])
+        else:
+            for batch in _batches(map(tokenizer.without_trailing_space, self.documents(files, findings))):
+                yield from (self._document(iter([ids])) for ids in tokenizer.encode(batch))
+
+    def samples_in(self, store: Store) -> int:
+        return -(-(len(store.tokens) - 1) // self.seq_length)
 
     def sample(self, index: int, draw: int = 0) -> dict[str, Any]:
-        window = self.store.tokens[index * self.seq_length : (index + 1) * self.seq_length + 1]
+        store, index = self.locate(index)
+        window = store.tokens[index * self.seq_length : (index + 1) * self.seq_length + 1]
         tokens, labels = padded([window[:-1], window[1:]], self.seq_length)
         positions = torch.arange(self.seq_length)
         mask = (positions < len(window) - 1).float()
@@ -68,30 +94,33 @@ class TextData(DataModule):
 
 
 @storable
-class BertData(DataModule):
+class BertData(_Corpus):
     """Two consecutive runs of sentences, swapped half of the time, with tokens masked as in BERT."""
 
-    shuffle_before_split = False
-
-    def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:
+    def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         for name in ("cls", "sep", "mask"):
             self.tokenizer.special(name)
-        sentences = (" ".join(part.split()) for text, _ in _texts(path) for part in _SENTENCE_END.split(text))
-        spaced = (sentence + " " for sentence in sentences if sentence)
-        while batch := list(islice(spaced, 4096)):
-            yield from filter(None, self.tokenizer.encode(batch))
+        prose = (block for file in each_of(files) for block in blocks(file.path)) if _is_prose(files) else None
+        parts = (part for text in prose or self.documents(files, findings) for part in _SENTENCE_END.split(text))
+        sentences = (" ".join(part.split()) for part in parts)
+        for batch in _batches(sentence + " " for sentence in sentences if sentence):
+            yield from filter(len, self.tokenizer.encode(batch))
 
-    def num_samples(self) -> int:
-        return len(self.store) - 1
+    def samples_in(self, store: Store) -> int:
+        return len(store) - 1
 
     def _segments(self, index: int, random: np.random.Generator) -> list[np.ndarray]:
         """Sentences from ``index`` on, cut in two at a boundary and trimmed to fit."""
-        room, offsets = self.seq_length - 3, self.store.offsets
-        limit = len(self.training) + 1 if index < len(self.training) else len(self.store)  # not into held-out text
+        trains = index < len(self.training)
+        store, index = self.locate(index)
+        room = self.seq_length - 3
+        offsets = store.offsets
+        limit = len(self.training) + 1 if trains else len(store)  # not into held-out text
         end = int(np.searchsorted(offsets, offsets[index] + room, side="right")) - 1
         end = min(max(end, index + 2), limit)
         middle = offsets[random.integers(index + 1, end)]
-        first, second = self.store.tokens[offsets[index] : middle], self.store.tokens[middle : offsets[end]]
+        first = store.tokens[offsets[index] : middle]
+        second = store.tokens[middle : offsets[end]]
         first = first[-max(room // 2, room - len(second)) :]
         return [first, second[: room - len(first)]]
 

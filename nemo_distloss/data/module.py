@@ -1,9 +1,10 @@
 """What our data modules share: tokenising once, the held-out split, the order of samples, and resuming."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning.pytorch as pl
 import numpy as np
@@ -14,15 +15,18 @@ from nemo.lightning.pytorch.plugins import MegatronDataSampler
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from nemo_distloss._console import say
+from nemo_distloss._console import progress, say
 from nemo_distloss._environment import cache_folder
 from nemo_distloss._numbers import round_up
-from nemo_distloss.data.store import Notes, Store, cached
-from nemo_distloss.data.text import existing_file
+from nemo_distloss.data import format_1
+from nemo_distloss.data.files import DataFile, data_files
+from nemo_distloss.data.findings import Findings
+from nemo_distloss.data.record import Record
+from nemo_distloss.data.store import Ids, Store, cached
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.distributed.sequence import zigzag_multiple
 
-_CACHE_VERSION = 1  # raise it when the same file would be tokenised differently
+_CACHE_VERSION = 2  # raise it when the same file would be tokenised differently
 
 
 class _Samples(Dataset[Any]):
@@ -40,10 +44,12 @@ class _Samples(Dataset[Any]):
 class DataModule(pl.LightningDataModule, io.IOMixin):
     """The ``n``-th training sample depends only on the data, the seed and ``n``, and not on the layout.
 
-    ``options`` holds the keys of the recipe's ``data`` group that only one subclass has.
+    ``options`` holds the keys of the recipe's ``data`` group that only one subclass has. ``run_format`` and the ISO
+    date ``started`` are those of the run, whose tokens must stay the same for as long as it is resumed.
     """
 
-    shuffle_before_split = True  # otherwise the end of the data is held out
+    columns: ClassVar[tuple[str, ...]]  # keys that it reads, by which a CSV file's header is found
+    reads_prose = False  # running text, of which the end is held out, and not a random part
 
     def __init__(
         self,
@@ -57,6 +63,10 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         seed: int = 0,
         cache_dir: str | None = None,
         options: dict[str, Any] | None = None,
+        validation_path: str | None = None,
+        format: str | None = None,
+        run_format: int = 2,
+        started: str | None = None,
     ) -> None:
         super().__init__()
         self.tokenizer = tokenizer
@@ -69,18 +79,22 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         self.max_validation_samples = max_validation_samples
         self.cache_dir = cache_dir
         self.options = dict(options or {})
+        self.validation_path = validation_path
+        self.format = format
+        self.run_format = run_format
+        self.started = date.fromisoformat(started) if started else date.today()
         self.data_sampler = MegatronDataSampler(seq_length, micro_batch_size, global_batch_size)
         self._epoch: tuple[int, np.ndarray] | None = None
 
-    def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:
-        """The sequences to store, from the user's file or from the default data."""
+    def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
+        """The sequences to store, from the user's files or, without any, from the default data."""
         raise NotImplementedError
 
     def tokenising_options(self) -> object:
-        """Whatever ``tokenise`` depends on, besides the file and the tokenizer."""
+        """Whatever ``tokenise`` depends on, besides the files and the tokenizer."""
         return None
 
-    def num_samples(self) -> int:
+    def samples_in(self, store: Store) -> int:
         raise NotImplementedError
 
     def sample(self, index: int, draw: int = 0) -> Any:
@@ -90,37 +104,84 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
     def collate(self, samples: list[Any]) -> dict[str, Tensor]:
         return default_collate(samples)
 
-    def load(self) -> Store:
-        path = None if self.path is None else existing_file(self.path)
-        origin = sys.version if path is None else (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns)
-        key = _CACHE_VERSION, type(self).__name__, origin, self.tokenizer.digest, self.tokenising_options()
+    def records(self, files: list[DataFile], findings: Findings, default: Iterable[Record] = ()) -> Iterator[Record]:
+        sources = (file.records(self.columns) for file in each_of(files)) if files else [default]
+        for records in sources:
+            for record in records:
+                findings.records += 1
+                yield record
+
+    def _sequences(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
+        if len(files) > 1:
+            findings.note(f"{len(files):,} files are read, from {files[0].path.name} to {files[-1].path.name}.")
+        if notes := [file.note for file in files if file.note]:
+            findings.note(notes[0])
+        yield from self.tokenise(files, findings)
+
+    def _stored(self, path: str | None, held_out: str | None = None) -> Store:
+        file_format = self.format
+        if path is not None and self.run_format == 1:
+            file_format = file_format or format_1.file_format(path, self.reads_prose)
+        files = [] if path is None else data_files(path, file_format, self.reads_prose, held_out)
+        origin = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns, *how) for file, *how in files]
+        tokenizer = self.tokenizer.tokenizer
+        day = str(self.started) if "strftime_now" in str(tokenizer.chat_template) else None
+        rules = _CACHE_VERSION, self.run_format, self.tokenizer.digest, str(tokenizer.special_tokens_map), day
+        key = type(self).__name__, origin or sys.version, rules, self.tokenising_options()
         cache = Path(self.cache_dir).expanduser() if self.cache_dir else cache_folder() / "tokens"
-        return cached(cache, key, str(path or "the default data"), lambda notes: self.tokenise(path, notes))
+        findings = Findings(names_files=len(files) > 1)
+        return cached(cache, key, path or "the default data", self._sequences(files, findings), findings)
+
+    def load(self) -> Store:
+        return self._stored(self.path, self.validation_path)
+
+    def num_samples(self) -> int:
+        """Those of ``data.path``, and then those that are used of ``data.validation_path``."""
+        return len(self.training) + len(self.held_out)
+
+    def locate(self, index: int) -> tuple[Store, int]:
+        """The store that holds a sample, and its index there."""
+        count = self.samples_in(self.store)
+        return (self.store, index) if index < count else (self.stores[1], index - count)
+
+    def _split(self) -> tuple[np.ndarray, np.ndarray]:
+        count = self.samples_in(self.store)
+        if self.validation_path is not None:
+            held = min(self.max_validation_samples, self.samples_in(self.stores[1]))
+            return np.arange(count), count + np.arange(held)
+        held = min(self.max_validation_samples, int(np.ceil(count * self.validation_fraction)))
+        order = np.arange(count) if self.reads_prose else np.random.default_rng(0).permutation(count)
+        return order[: count - held], order[count - held :]
 
     def setup(self, stage: str) -> None:
         self.store = self.load()
-        count = self.num_samples()
-        held = min(self.max_validation_samples, int(np.ceil(count * self.validation_fraction)))
-        if count - held < 1:
+        self.stores = [self.store, self._stored(self.validation_path)] if self.validation_path else [self.store]
+        self.training, held_out = self._split()
+        self.held_out = held_out.tolist()
+        if not len(self.training):
             raise ValueError(
-                f"{self.path} gives {count} samples, which leaves none to train on; "
+                f"{self.path} gives {self.samples_in(self.store)} samples, which leaves none to train on; "
                 "add data, or lower data.seq_length or data.validation_fraction"
             )
-        order = np.random.default_rng(0).permutation(count) if self.shuffle_before_split else np.arange(count)
-        self.training = order[: count - held]
-        self.held_out = order[count - held :].tolist()
-        if not held and self.trainer is not None:
+        if not self.held_out and self.trainer is not None:
             self.trainer.limit_val_batches = 0
-        say(f"Data: {self.path or 'the default'}, {count - held:,} samples to train on and {held:,} held out.")
+        counts = f"{len(self.training):,} samples to train on and {len(self.held_out):,} held out"
+        say(f"Data: {self.path or 'the default'}, {counts}.")
         for note in self.store.notes:
             say(note)
+        for store in self.stores[1:]:
+            if (count := self.samples_in(store)) > len(self.held_out):
+                say(f"In {self.validation_path}: data.max_validation_samples takes the first of {count:,} samples.")
+            for note in (note for note in store.notes if note not in self.store.notes):
+                say(f"In {self.validation_path}: {note}")
 
     @property
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to be resumed."""
         split = {"samples": len(self.training), "seq_length": self.seq_length, "seed": self.seed}
         options = {name: value for name, value in self.options.items() if name != "packed"}
-        return {"content": self.store.digest, "global_batch_size": self.global_batch_size, **split, **options}
+        content = " ".join(store.digest for store in self.stores)
+        return {"content": content, "global_batch_size": self.global_batch_size, **split, **options}
 
     def _training_sample(self, draw: int) -> Any:
         epoch, position = divmod(draw, len(self.training))
@@ -152,5 +213,6 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         return round_up(length, zigzag_multiple(strategy.context_parallel_size) * tp)
 
 
-def listed(lines: list[int]) -> str:
-    return f"line{'s' * (len(lines) > 1)} {', '.join(map(str, lines[:8]))}{', ...' * (len(lines) > 8)}"
+def each_of(files: list[DataFile]) -> Iterator[DataFile]:
+    """With a progress bar, since each of many shards may be read too soon to show its own."""
+    return iter(progress(files, "Tokenising", unit=" files", disable=len(files) == 1))

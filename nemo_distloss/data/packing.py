@@ -29,3 +29,16 @@ def collate_sequences(
         batch = {key: rows[positions < lengths[:, None]][None] for key, rows in batch.items()}
         batch["cu_seqlens"] = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()[None]
     return batch
+
+
+def collate_next_tokens(
+    sequences: Sequence[tuple[np.ndarray, np.ndarray]], padded_length: Callable[[int], int], packed: bool
+) -> dict[str, Tensor]:
+    """A GPT's batch, from each sequence's ids and which of them are scored."""
+    columns = {
+        "tokens": [ids[:-1] for ids, _ in sequences],
+        "labels": [ids[1:] for ids, _ in sequences],
+        "loss_mask": [scored[1:] for _, scored in sequences],
+        "position_ids": [np.arange(len(ids) - 1) for ids, _ in sequences],
+    }
+    return collate_sequences(columns, padded_length, packed)

@@ -1,128 +1,104 @@
-"""Reads JSON and JSONL files one record at a time, and names the line of whatever is wrong."""
+"""Reads JSON and JSONL files one record at a time.
+
+ijson finds where the records end, and Python's ``json`` then decodes each. ijson's own values would not do: it refuses
+the ``NaN`` that Python and pandas write, turns half of a surrogate pair into a question mark, and counts no lines.
+"""
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from nemo_distloss.data.text import blocks, normalised
+import ijson
+
+from nemo_distloss.data.record import Record, fields_of, folded_fields
+from nemo_distloss.data.text import blocks
 
 MAX_RECORD = 16 * 2**20  # characters
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined with cat have byte-order marks inside
+_SPACE = r"[\s\ufeff]*"  # files that were joined with cat have byte-order marks inside
+_DEPTH = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_DECODER = json.JSONDecoder(object_pairs_hook=fields_of)
 
 
-class _Ambiguous:
-    """Stands for a key that a record has twice, with different values. It is an error only if it is read."""
+def _standard(text: str) -> bytes:
+    """JSON of the same shape, without what the standard lacks and files have."""
+    text = text.replace("NaN", "0").replace("Infinity", "0").replace("\\ud", "\\u0").replace("\\uD", "\\u0")
+    return re.sub(rf"[^\S \n]|\ufeff|,(?={_SPACE}\])", " ", text).encode()
 
 
-def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    folded: dict[str, Any] = {}
-    for key, value in pairs:
-        key = key.strip().lower()
-        folded[key] = value if folded.get(key, value) == value else _Ambiguous
-    return folded
+def _record_ends(texts: Iterable[str], in_array: bool) -> Iterator[tuple[str, int, bool]]:
+    """Each block of the text, how many records end in it, and whether what follows those can still be JSON."""
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=not in_array)
+    depth = 0
+    held = ""  # what follows the last brace, where a word that _standard replaces may be cut in two
+    for text in chain(texts, [""]):
+        held += text
+        end = held.rfind("}") + 1 if text else len(held)
+        is_valid = True
+        try:
+            if end:
+                parser.send(_standard(held[:end]))
+            if not text:
+                parser.close()
+        except ijson.JSONError:
+            is_valid = False
+        held = held[end:]
+        count = 0
+        for event, _ in events:
+            depth += _DEPTH.get(event, 0)
+            count += depth == in_array and event != "start_array"
+        events.clear()
+        yield text, count, is_valid
 
 
-@dataclass(frozen=True)
-class Record:
-    """A JSON object with its keys in lower case."""
-
-    fields: dict[str, Any]
-    source: str
-    line: int
-
-    def error(self, problem: str) -> ValueError:
-        return ValueError(f"{self.source}, line {self.line}: {problem}")
-
-    def get(self, *keys: str) -> Any:
-        """The value of whichever of these keys, all names for one thing, the record has."""
-        found = {key: self.fields[key] for key in keys if self.fields.get(key) is not None}
-        values = list(found.values())
-        if any(value is _Ambiguous or value != values[0] for value in values):
-            raise self.error(f"{' and '.join(map(repr, found))} is given twice, with different values")
-        return values[0] if values else None
-
-    def require(self, *keys: str) -> Any:
-        if (value := self.get(*keys)) is None:
-            raise self.error(f"there is no {' or '.join(map(repr, keys))}; the keys are {sorted(self.fields)}")
-        return value
-
-    def text(self, value: Any, name: str) -> str:
-        if not isinstance(value, str):
-            raise self.error(f"{name} must be a string, got {str(value)[:60]}")
-        if re.search("[\ud800-\udfff]", value):
-            raise self.error(f"{name} holds half of a surrogate pair, which is no character")
-        return normalised(value)
-
-
-class _Cursor:
-    def __init__(self, path: Path) -> None:
-        self.path, self.blocks = path, blocks(path)
-        self.text, self.at, self.line = "", 0, 1
-        self.decoder = json.JSONDecoder(object_pairs_hook=_fold_keys)
-
-    def error(self, problem: str, lines_on: int = 0) -> ValueError:
-        return ValueError(f"{self.path}, line {self.line + lines_on}: {problem}")
-
-    def read_more(self) -> bool:
-        block = next(self.blocks, "")
-        if block:
-            self.text, self.at = self.text[self.at :] + block, 0
-        return bool(block)
-
-    def move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def peek(self) -> str:
-        """The next character that is not space, or nothing at the end."""
-        while True:
-            self.move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self.read_more():
-                return self.text[self.at : self.at + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.at += found
-        return found
-
-    def record(self) -> Record:
-        if self.peek() != "{":
-            raise self.error(f"a record must be a JSON object, got {self.text[self.at : self.at + 40]!r}")
-        too_large = self.error(f"the record is longer than the limit of {MAX_RECORD:,} characters")
-        while True:
-            try:
-                fields, end = self.decoder.raw_decode(self.text, self.at)
-                break
-            except RecursionError:
-                raise self.error("the record is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                cut_short = "\n" not in self.text[error.pos :].rstrip()  # it may go on in the next block
-                if cut_short and len(self.text) - self.at > MAX_RECORD:
-                    raise too_large from None
-                if not (cut_short and self.read_more()):
-                    later = self.text.count("\n", self.at, error.pos)
-                    where = f" on line {self.line + later}" if later else ""
-                    raise self.error(f"the record is not valid JSON: {error.msg.removesuffix(' at')}{where}") from None
-        if end - self.at > MAX_RECORD:
-            raise too_large
-        record = Record(fields, str(self.path), self.line)
-        self.move(end)
-        return record
+def _decoded(text: str, start: int, path: Path, line: int) -> tuple[Record, int]:
+    """The record that begins at ``start``, and its end."""
+    place = Record({}, str(path), line)
+    if not text.startswith("{", start):
+        raise place.error(f"a record must be a JSON object, got {text[start : start + 40]!r}")
+    try:
+        fields, end = _DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise place.error("the record is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if len(text) - start <= MAX_RECORD:
+            later = text.count("\n", start, error.pos)
+            where = f" on line {line + later}" if later else ""
+            raise place.error(f"the record is not valid JSON: {error.msg.removesuffix(' at')}{where}") from None
+        fields, end = {}, len(text)
+    if end - start > MAX_RECORD:
+        raise place.error(f"the record is longer than the limit of {MAX_RECORD:,} characters")
+    return Record(folded_fields(fields.items()), str(path), line), end
 
 
 def records(path: Path) -> Iterator[Record]:
     """The objects of a JSON array, or of a file that has them one after another, as JSONL does."""
-    cursor = _Cursor(path)
-    if not cursor.take("["):
-        while cursor.peek():
-            yield cursor.record()
-        return
-    while not cursor.take("]"):
-        yield cursor.record()
-        if not cursor.take(",") and cursor.peek() != "]":
-            raise cursor.error("the array goes on with neither ',' nor ']'; is the file cut off?")
-    if cursor.peek():
-        raise cursor.error("there is more after the end of the array")
+    texts = blocks(path)
+    first = ""
+    while re.fullmatch(_SPACE, first):
+        if not (block := next(texts, "")):
+            return
+        first += block
+    in_array = re.match(rf"{_SPACE}\[", first) is not None
+    next_start = re.compile(rf"{_SPACE}[\[,]?{_SPACE}" if in_array else _SPACE)
+    text = ""
+    line = 1
+    for block, count, is_valid in _record_ends(chain([first], texts), in_array):
+        text += block
+        end = 0
+        is_faulty = not is_valid or (not count and len(text) > MAX_RECORD + len(block))
+        for _ in range(count + is_faulty):  # decoding names the fault, if it lies inside a record
+            start = next_start.match(text, end).end()  # type: ignore[union-attr]
+            line += text.count("\n", end, start)
+            if in_array and text[start : start + 1] in ("", "]"):
+                break
+            record, end = _decoded(text, start, path, line)
+            yield record
+            line += text.count("\n", start, end)
+        if is_faulty:
+            raise ValueError(
+                f"{path}, line {line}: the array lacks a ',' or its ']', or more follows it; is it cut off?"
+            )
+        text = text[end:]

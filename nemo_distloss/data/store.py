@@ -3,21 +3,25 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-Notes = list[str]  # what the person should hear about their data, each time that it is used
+from nemo_distloss.data.findings import Chat, Findings
+
+Ids = np.ndarray | Iterator[np.ndarray]  # a sequence, whole or in parts
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self.folder, about = folder, json.loads((folder / "about.json").read_text())
+        about = json.loads((folder / "about.json").read_text())
+        self.folder = folder
         self.digest: str = about["digest"]
-        self.notes: Notes = about["notes"]
+        self.notes: list[str] = about["notes"]
+        self.chat: Chat = about["chat"]
         self.offsets = np.memmap(folder / "offsets.bin", np.int64, "r")
         self.tokens = np.memmap(folder / "tokens.bin", np.int32, "r")
 
@@ -31,31 +35,36 @@ class Store:
         return Store, (self.folder,)  # a data worker maps the files again
 
 
-def _write(folder: Path, sequences: Iterable[Sequence[int]], notes: Notes, source: str) -> None:
-    digest, end = hashlib.sha256(), 0
+def _write(folder: Path, sequences: Iterable[Ids], findings: Findings, source: str) -> None:
+    digest = hashlib.sha256()
+    end = 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
         offsets.write(np.int64(0).tobytes())
         for sequence in sequences:
-            end += len(sequence)
-            for file, content in ((tokens, np.asarray(sequence, np.int32)), (offsets, np.int64(end))):
-                file.write(content.tobytes())
-                digest.update(content.tobytes())
+            for part in sequence if isinstance(sequence, Iterator) else [sequence]:
+                content = part.astype(np.int32).tobytes()
+                tokens.write(content)
+                digest.update(content)
+                end += len(part)
+            offsets.write(np.int64(end).tobytes())
+            digest.update(np.int64(end).tobytes())
     if not end:
         raise ValueError(f"{source} holds no data")
-    (folder / "about.json").write_text(json.dumps({"source": source, "digest": digest.hexdigest(), "notes": notes}))
+    about = {"source": source, "digest": digest.hexdigest(), "notes": findings.notes(), "chat": findings.chat}
+    (folder / "about.json").write_text(json.dumps(about))
 
 
-def cached(cache: Path, key: Any, source: str, tokenise: Callable[[Notes], Iterable[Sequence[int]]]) -> Store:
-    """The store for ``key``. The first process to ask builds it, and the others wait for that one."""
+def cached(cache: Path, key: Any, source: str, sequences: Iterable[Ids], findings: Findings) -> Store:
+    """The store for ``key``. The first process to ask draws the sequences, and the others wait for that one."""
     folder = cache / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                partial, notes = folder.with_suffix(".partial"), Notes()
+                partial = folder.with_suffix(".partial")
                 partial.mkdir(exist_ok=True)
                 try:
-                    _write(partial, tokenise(notes), notes, source)
+                    _write(partial, sequences, findings, source)
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)

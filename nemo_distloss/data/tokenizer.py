@@ -2,18 +2,22 @@
 
 import hashlib
 import json
+import math
 import re
 import string
 from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tokenizers
 import transformers
 from nemo.collections.common.tokenizers import TokenizerSpec
 from nemo.lightning import io
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from nemo_distloss.data import long_text
 from nemo_distloss.data.bundled import docstring_pairs, language_reference
 from nemo_distloss.stored import storable
 
@@ -99,12 +103,45 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
     def unique_identifiers(self) -> OrderedDict[str, str]:
         return OrderedDict(digest=self.digest)
 
-    def encode(self, texts: list[str], markers: bool = False) -> list[list[int]]:
-        """With ``markers``, each text gets what the tokenizer puts around one, such as a first token."""
-        return self.tokenizer(texts, add_special_tokens=markers, verbose=False)["input_ids"] if texts else []
+    @cached_property
+    def markers(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, such as BOS, and after it."""
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        added = probe["special_tokens_mask"]
+        first = added.index(0) if 0 in added else min(1, len(added))
+        return probe["input_ids"][:first], probe["input_ids"][first + added.count(0) :]
+
+    def missing_opening(self, ids: np.ndarray) -> list[int]:
+        """What a document of these tokens needs before them: nothing, if its text brought its own BOS."""
+        opening = self.markers[0]
+        return [] if ids[: len(opening)].tolist() == opening else opening
+
+    def without_trailing_space(self, text: str) -> str:
+        """For a text that brings its own end token, which a line end after it would otherwise hide."""
+        end = self.tokenizer.eos_token
+        return text.rstrip() if end and text.rstrip().endswith(end) else text
+
+    def encode_joined(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        """The ids of the joined blocks, a part at a time. A tokenizer in Python gets each block by itself."""
+        if self.tokenizer.is_fast:
+            return (tokens.ids for tokens in long_text.tokens_of(self.tokenizer, blocks))
+        return (self.encode([block])[0] for block in blocks)
+
+    def _encode_long(self, text: str, markers: bool) -> np.ndarray:
+        before, after = self.markers if markers else ([], [])
+        return np.concatenate([np.array(before, np.int32), *self.encode_joined([text]), np.array(after, np.int32)])
+
+    def encode(self, texts: list[str], markers: bool = False) -> list[np.ndarray]:
+        """With ``markers``, each text gets what the tokenizer puts around one."""
+        limit = long_text.WINDOW if self.tokenizer.is_fast else math.inf
+        short = [text for text in texts if len(text) <= limit]
+        ids = iter(self.tokenizer(short, add_special_tokens=markers, verbose=False)["input_ids"] if short else [])
+        return [
+            np.array(next(ids), np.int32) if len(text) <= limit else self._encode_long(text, markers) for text in texts
+        ]
 
     def text_to_ids(self, text: str) -> list[int]:
-        return self.encode([text])[0]
+        return self.encode([text])[0].tolist()
 
     def ids_to_text(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)

@@ -1,8 +1,8 @@
 """Queries with a positive and hard negatives. Batch sizes count examples."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.data.bundled import docstring_pairs
-from nemo_distloss.data.module import DataModule, listed
+from nemo_distloss.data.files import DataFile
+from nemo_distloss.data.findings import Findings
+from nemo_distloss.data.module import DataModule
 from nemo_distloss.data.packing import padded
-from nemo_distloss.data.records import Record, records
-from nemo_distloss.data.store import Notes
+from nemo_distloss.data.record import Record
+from nemo_distloss.data.store import Ids, Store
 from nemo_distloss.stored import storable
+
+_SPELLS_A_LIST = re.compile(r"""\s*\[\s*(['"].*['"]\s*)?\]\s*""", re.DOTALL)
 
 
 def _texts(record: Record, value: Any, name: str) -> list[str]:
+    if record.cells and value and _SPELLS_A_LIST.fullmatch(value):
+        value = record.unpacked(value, name)
     texts = [record.text(item, name) for item in (value if isinstance(value, list) else [value])]
     return [text.strip() for text in texts if text.strip()]
 
@@ -38,6 +44,8 @@ def read_example(record: Record) -> tuple[str, list[str], list[str]]:
 class TripletData(DataModule):
     """An example is its query, its first positive and its first negatives. Missing negatives are masked filler."""
 
+    columns = ("query", "anchor", "pos_doc", "pos", "positive")
+
     @property
     def rows(self) -> int:
         return 2 + self.options["num_hard_negatives"]
@@ -45,36 +53,29 @@ class TripletData(DataModule):
     def tokenising_options(self) -> object:
         return self.seq_length, self.rows
 
-    def tokenise(self, path: Path | None, notes: Notes) -> Iterable[Sequence[int]]:
-        events = (
-            "were cut to data.seq_length",
-            "have too few negatives, and get filler",
-            "have more texts than are used",
-        )
-        lines: dict[str, list[int]] = {event: [] for event in events}
-        count = 0
-        for record in docstring_pairs() if path is None else records(path):
-            (query, positives, negatives), count = read_example(record), count + 1
+    def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
+        for record in self.records(files, findings, docstring_pairs()):
+            query, positives, negatives = read_example(record)
             rows = self.tokenizer.encode([query, positives[0], *negatives][: self.rows], markers=True)
-            unused = len(positives) > 1 or len(negatives) > self.rows - 2
-            for event, happened in zip(
-                events, (max(map(len, rows)) > self.seq_length, len(rows) < self.rows, unused), strict=True
-            ):
-                lines[event].extend([record.line] * happened)
-            yield from (row[:-1][: self.seq_length - 1] + row[-1:] for row in rows)  # the closing marker stays
-            yield from [[]] * (self.rows - len(rows))
-        if path is not None:
-            notes.extend(
-                f"{len(where)} of {count} examples {event} ({listed(where)})."
-                for event, where in lines.items()
-                if where
-            )
+            events = {
+                "were cut to data.seq_length": max(map(len, rows)) > self.seq_length,
+                "have too few negatives, and get filler": len(rows) < self.rows,
+                "have more texts than are used": len(positives) > 1 or len(negatives) > self.rows - 2,
+            }
+            for event, happened in events.items():
+                if happened and files:
+                    findings.count(f"{{}} examples {event}", record)
+            yield from (
+                np.append(row[:-1][: self.seq_length - 1], row[-1:]) for row in rows
+            )  # the closing marker stays
+            yield from [np.empty(0)] * (self.rows - len(rows))
 
-    def num_samples(self) -> int:
-        return len(self.store) // self.rows
+    def samples_in(self, store: Store) -> int:
+        return len(store) // self.rows
 
     def sample(self, index: int, draw: int = 0) -> list[np.ndarray]:
-        return [self.store[index * self.rows + row] for row in range(self.rows)]
+        store, index = self.locate(index)
+        return [store[index * self.rows + row] for row in range(self.rows)]
 
     def collate(self, samples: list[list[np.ndarray]]) -> dict[str, Tensor]:
         rows = [row if len(row) else np.array([self.tokenizer.pad_id]) for sample in samples for row in sample]

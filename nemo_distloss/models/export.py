@@ -1,47 +1,37 @@
 """Writes a Megatron distributed checkpoint, of any layout, as a folder for transformers."""
 
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import transformers
 from torch import Tensor
 
 from nemo_distloss.models.checkpoint import read_checkpoint
-from nemo_distloss.models.family import ROPE_SCALING, Family, Settings, families
+from nemo_distloss.models.config import CONFIG, GENERATION, SENTENCE_CONFIG, Json, parsed
+from nemo_distloss.models.family import Family
+from nemo_distloss.models.target import Target, target_of
+from nemo_distloss.models.translations import Settings
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
-_NO_COUNTERPART = ("window_size", "rotary_interleaved", "seq_len_interpolation_factor")
-_CONFIG_KEYS = {"bert_binary_head": "loss.add_sop_loss"}  # where Megatron's name would tell a user nothing
 
 
-def _differences(family: Family, settings: Settings) -> list[str]:
-    needed = {**family.fixed, **family.exported_if}
-    differing = [name for name, value in needed.items() if settings.get(name) != value]
-    return [f"{_CONFIG_KEYS.get(name, name)}={settings.get(name)}" for name in differing]
+@dataclass
+class Origin:
+    """What a model carries besides its weights and its tokenizer, from run to run and into its export."""
+
+    files: dict[str, Json] = field(default_factory=dict)  # the settings of its Hugging Face source, by file
+    model_type: str | None = None  # the family that it was drawn as, if it has no source
+    chat_template: str | None = None  # the one that it was trained with, if the tokenizer has none
+    stop_tokens: list[int] = field(default_factory=list)  # that training taught it, beyond the source's
+
+    def target(self, settings: Settings) -> Target:
+        return target_of(settings, self.files.get(CONFIG), self.model_type)
 
 
-def _family(settings: Settings) -> Family:
-    """Of the families that the run's model fits, the one that says most about it."""
-    if unsupported := [name for name in _NO_COUNTERPART if settings.get(name)]:
-        raise ValueError(f"a model with {unsupported[0]} cannot be exported")
-    kind = ("pooled" in settings, bool(settings.get("num_moe_experts")))
-    candidates = [family for family in families() if (family.encoder, bool(family.expert_weights)) == kind]
-    # NeMo's other configs change the arithmetic in code.
-    if not (candidates and settings["class"].startswith(("GPTConfig", "Llama", "EncoderConfig"))):
-        raise ValueError(f"this {settings['class']} is none of {', '.join(each.model_class for each in families())}")
-    family = min(
-        candidates, key=lambda each: (len(_differences(each, settings)), -len({**each.fixed, **each.exported_if}))
-    )
-    if differences := _differences(family, settings):
-        raise ValueError(f"the nearest model in transformers, {family.model_class}, has no {', '.join(differences)}")
-    return family
-
-
-def export(
-    weights: Path, settings: Settings, tokenizer: transformers.PreTrainedTokenizerBase, max_length: int, folder: Path
-) -> None:
-    family = _family(settings)
-    tensors = read_checkpoint(weights)
+def _state(weights: Path, family: Family, settings: Settings) -> dict[str, Tensor]:
+    lora = settings.get("lora")
+    tensors = read_checkpoint(weights, lora["alpha"] / lora["rank"] if lora else None)
     links = list(family.links(settings))
     if unmapped := sorted(set(tensors) ^ {key for key, *_ in links}):
         raise ValueError(f"these weights have no counterpart between the run and {family.model_class}: {unmapped}")
@@ -49,21 +39,46 @@ def export(
     for key, index, link in links:
         whole = tensors[key][index][: settings["vocab_size"] if key in _BY_VOCABULARY else None]
         state |= dict(zip(link.names, link.split(whole, settings), strict=True))
+    return state
 
-    options = {theirs: settings[ours] for ours, theirs in family.settings.items()} | dict(family.required)
-    options |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    if "scale_factor" in settings:
-        options["rope_scaling"] = {"rope_type": "llama3"} | {
-            theirs: settings[ours] for ours, theirs in ROPE_SCALING.items()
-        }
-    config = transformers.AutoConfig.for_model(family.model_type, vocab_size=settings["vocab_size"], **options)
-    dtype = tensors[_BY_VOCABULARY[0]].dtype
-    model = getattr(transformers, family.model_class).from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype
-    )
-    model.save_pretrained(folder)
+
+def _with_stop_tokens(generation: Json, config: Json, taught: list[int]) -> Json:
+    stops = generation.get("eos_token_id", config.get("eos_token_id"))
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    new = [token for token in taught if token not in stops]
+    return generation | {"eos_token_id": stops + new} if new else generation
+
+
+def _length_in_use(origin: Origin, settings: Settings, tokenizer: transformers.PreTrainedTokenizerBase) -> int:
+    """As sentence-transformers would find it for the source."""
+    length = origin.files.get(SENTENCE_CONFIG, {}).get("max_seq_length")
+    return length or min(settings["seq_length"], tokenizer.model_max_length)
+
+
+def export(
+    weights: Path, settings: Settings, origin: Origin, tokenizer: transformers.PreTrainedTokenizerBase, folder: Path
+) -> None:
+    family, values = origin.target(settings)
+    if CONFIG not in origin.files:
+        values |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    state = _state(weights, family, settings)
+    dtype = next(iter(state.values())).dtype
+    bare = {key: value for key, value in values.items() if key not in vars(transformers.GenerationConfig())}
+    model_class = getattr(transformers, family.model_class)
+    model = model_class.from_pretrained(None, config=parsed(bare), state_dict=state, dtype=dtype)
+    model.save_pretrained(folder)  # without the generation settings, of which it would refuse some that load
+    tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
     tokenizer.save_pretrained(folder)
+
+    dtypes = {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in {"dtype", *values}}
+    files: dict[str, object] = {CONFIG: values | dtypes | {"architectures": [family.model_class]}}
+    if model.can_generate():
+        generation = origin.files.get(GENERATION)
+        if generation is None:
+            generation = transformers.GenerationConfig.from_model_config(parsed(values)).to_diff_dict()
+        files[GENERATION] = _with_stop_tokens(generation, values, origin.stop_tokens)
     if family.extra_files is not None:
-        for name, content in family.extra_files(settings, max_length).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_text(json.dumps(content, indent=2))
+        files |= family.extra_files(settings, _length_in_use(origin, settings, tokenizer))
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")

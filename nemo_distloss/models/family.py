@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._environment import records_in
-
-Settings = Mapping[str, Any]  # fields of a Megatron config, with the activation by name
+from nemo_distloss.models.translations import LLAMA3_SCALING, Settings, Translation
 
 
 class Link(NamedTuple):
@@ -61,14 +60,16 @@ class Family:
     layers: tuple[str, str]  # the prefix of the layers in Megatron and in transformers
     layer_weights: Mapping[str, Link]
     required: Settings = field(default_factory=dict)  # what transformers' config must say
+    translations: tuple[Translation, ...] = ()
+    inert: tuple[str, ...] = ()  # keys of transformers' config that change nothing of what the model computes
     expert_weights: Mapping[str, Link] = field(default_factory=dict)  # with {} for the expert's number
     encoder: bool = False
-    loads: bool = True  # as model.family and as model.source; otherwise it is only exported
+    loads: bool = True  # as model.source and, without experts, as model.family; otherwise it is only exported
     keys: tuple[str, ...] = ()  # which it has of model.num_query_groups, rotary_base, tie_embeddings and moe
     tied: bool = True  # the default of model.tie_embeddings
     unused: tuple[str, ...] = ()  # the prefixes of a source's weights that may be left out
     exported_if: Settings = field(default_factory=dict)  # what a run's config must say, beyond ``fixed``
-    extra_files: Callable[[Settings, int], dict[str, object]] | None = None  # JSON, given the run's sequence length
+    extra_files: Callable[[Settings, int], dict[str, object]] | None = None  # JSON, given the length in use
 
     def links(self, settings: Settings) -> Iterator[tuple[str, tuple[int, ...], Link]]:
         """Every weight's key and index in a Megatron checkpoint, and its link."""
@@ -105,10 +106,23 @@ CLASSIC = {
     "position_embedding_type": "learned_absolute",
 }
 
-# Llama 3.1's scaling of the rotary frequencies. NeMo's field: transformers' key.
-ROPE_SCALING = {
-    "scale_factor": "factor",
-    "low_freq_factor": "low_freq_factor",
-    "high_freq_factor": "high_freq_factor",
-    "old_context_len": "original_max_position_embeddings",
+#: Megatron's options that change what a model computes, each switched off. A family that has one says so.
+SWITCHED_OFF = {
+    **dict.fromkeys(LLAMA3_SCALING),
+    "activation_func_clamp_value": None,
+    "add_qkv_bias": False,
+    "apply_residual_connection_post_layernorm": False,
+    "glu_linear_offset": 0.0,
+    "layernorm_zero_centered_gamma": False,
+    "moe_apply_probs_on_input": False,
+    "mtp_num_layers": None,
+    "multi_latent_attention": False,
+    "no_rope_freq": None,
+    "qk_layernorm": False,
+    "rotary_interleaved": False,
+    "seq_len_interpolation_factor": None,
+    "softmax_scale": None,
+    "softmax_type": "vanilla",
+    "window_attn_skip_freq": None,
+    "window_size": None,
 }

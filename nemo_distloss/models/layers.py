@@ -1,9 +1,10 @@
 """The layers that Megatron's local spec lacks without Transformer Engine. They run on any device.
 
-They add context parallelism, packed sequences and sequence parallelism, and keep Megatron's checkpoint keys.
+They add context and sequence parallelism, packed sequences and sliding windows, and keep Megatron's checkpoint keys.
 Shapes: S positions on this rank, B batch, N heads, D head width.
 """
 
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
 from nemo_distloss.distributed.collectives import all_gather, gather
@@ -43,13 +45,19 @@ class Attention(nn.Module):
         attn_mask_type: AttnMaskType,
         softmax_scale: float | None = None,
         pg_collection: object = None,
+        layer_number: int = 1,
         **_: object,
     ) -> None:
         super().__init__()
-        if config.window_size is not None or getattr(config, "softmax_type", "vanilla") != "vanilla":
-            raise ValueError("window_size and softmax_type need Transformer Engine")
+        if config.softmax_type != "vanilla":
+            raise ValueError("softmax_type needs Transformer Engine")
         self.groups = Groups.find(pg_collection, needed=("cp",))
         self.causal = attn_mask_type == AttnMaskType.causal
+        slides = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        if slides and not self.causal:
+            raise ValueError("window_size in an encoder needs Transformer Engine")
+        #: How many earlier tokens a token sees, at most. Megatron's -1 is all of them.
+        self.reach = config.window_size[0] if slides and config.window_size[0] >= 0 else sys.maxsize
         self.scale = softmax_scale
         self.dropout = config.attention_dropout
 
@@ -60,13 +68,16 @@ class Attention(nn.Module):
         group = self.groups.cp
         if not self.causal:  # [B, 1, 1, S], true at this rank's padding
             return None if mask is None else all_gather(mask.to(torch.uint8), group, dim=3) == 0
-        if group is None and boundaries is None and mask is None:
-            return None
         ranks = size_of(group)
+        slides = self.reach < length * ranks - 1
+        if group is None and boundaries is None and mask is None and not slides:
+            return None
         parts = [local_positions(length * ranks, r, ranks, device, cu_seqlens=boundaries) for r in range(ranks)]
         queries = parts[rank_in(group)]
         keys = torch.cat(parts)
         visible = keys <= queries[:, None]
+        if slides:
+            visible &= keys >= queries[:, None] - self.reach
         if boundaries is not None:  # NeMo's packed batches bring a placeholder for a mask
             first = boundaries[torch.searchsorted(boundaries, queries, right=True) - 1]
             return visible & (keys >= first[:, None])
@@ -92,7 +103,10 @@ class Attention(nn.Module):
             value = value[:, None]
             padded = packed_seq_params.cu_seqlens_q_padded
             boundaries = (packed_seq_params.cu_seqlens_q if padded is None else padded).long()
-        cached = len(key) > len(query)  # generation: the one new token sees every earlier one
+        cached = len(key) > len(query)  # generation: the one new token needs no mask
+        if cached and self.reach < len(key):
+            key = key[-self.reach - 1 :]
+            value = value[-self.reach - 1 :]
         visible = None if cached else self._visible(len(query), attention_mask, boundaries, query.device)
         key, value = gather(torch.stack([key, value], dim=1), self.groups.cp).unbind(1)
         dropout = self.dropout if self.training else 0.0

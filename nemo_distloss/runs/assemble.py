@@ -1,7 +1,10 @@
 """Makes a recipe's record and a config into NeMo's ``llm.pretrain``: the data, the loss, the trainer and the rest."""
 
 import dataclasses
+from datetime import date
+from pathlib import Path
 
+import fiddle as fdl
 import nemo_run as run
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -12,9 +15,11 @@ from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, MegatronOptim
 
 from nemo_distloss import stored
 from nemo_distloss.nemo import DistLoss
-from nemo_distloss.runs.folder import Resume, RunFolder, RunRecord
+from nemo_distloss.runs import files
+from nemo_distloss.runs.folder import Resume, RunFolder
 from nemo_distloss.runs.progress import Progress
 from nemo_distloss.runs.recipe import LossChoice, Recipe, recipes
+from nemo_distloss.runs.record import RunRecord
 from nemo_distloss.runs.schedule import Stretch
 from nemo_distloss.runs.schema import Config, Data
 from nemo_distloss.runs.seeding import Seeding
@@ -22,12 +27,13 @@ from nemo_distloss.runs.start import start
 from nemo_distloss.runs.validate import indexed_prefix, world_size
 
 
-def _data(config: Config, recipe: Recipe, tokenizer: run.Config) -> run.Config:
+def _data(config: Config, recipe: Recipe, tokenizer: run.Config, beginning: dict[str, object]) -> run.Config:
     data = config.data
     if prefix := indexed_prefix(data.path):
+        held_out = [indexed_prefix(data.validation_path)]
         return run.Config(
             llm.PreTrainingDataModule,
-            paths=[prefix],
+            paths={"train": [prefix], "validation": held_out, "test": held_out} if data.validation_path else [prefix],
             tokenizer=tokenizer,
             seq_length=data.seq_length,
             micro_batch_size=data.micro_batch_size,
@@ -38,7 +44,7 @@ def _data(config: Config, recipe: Recipe, tokenizer: run.Config) -> run.Config:
         )
     options = dataclasses.asdict(data) | {"tokenizer": tokenizer} | recipe.data_options(config)
     common = {field.name: options.pop(field.name) for field in dataclasses.fields(Data)}
-    return run.Config(getattr(stored, recipe.data), **common, seed=config.trainer.seed, options=options)
+    return run.Config(getattr(stored, recipe.data), **common, **beginning, seed=config.trainer.seed, options=options)
 
 
 def _loss(config: Config, choice: LossChoice) -> run.Config:
@@ -115,18 +121,28 @@ def _trainer(config: Config, callbacks: list[run.Config]) -> run.Config:
         trainer.plugins = run.Config(nl.MegatronMixedPrecision, "bf16-mixed", params_dtype=torch.bfloat16)
     if indexed_prefix(config.data.path):  # NeMo's module repeats its validation split for as many steps as it is asked
         steps = max(1, config.data.max_validation_samples // config.data.global_batch_size)
-        trainer.limit_val_batches = steps if config.data.validation_fraction else 0
+        trainer.limit_val_batches = steps if config.data.validation_fraction or config.data.validation_path else 0
         trainer.limit_test_batches = 0
     return trainer
 
 
 def assemble(config: Config) -> run.Partial:
     recipe = recipes()[config.recipe]
-    model, tokenizer, hub_source, source_checkpoint = start(config, recipe)
+    first = start(config, recipe)
+    record = files.started_run(Path(config.out_dir)) or {}
+    beginning = {"run_format": record.get("format", files.FORMAT), "started": record.get("started", str(date.today()))}
+    seeding = run.Config(Seeding, config.trainer.seed, first.hub_source)
+    restore = None
+    if first.checkpoint and (config.model.lora or first.lora_scale):
+        fdl.assign(seeding, checkpoint=str(first.checkpoint), lora_scale=first.lora_scale)
+    elif first.checkpoint:
+        restore = run.Config(nl.RestoreConfig, path=str(first.checkpoint), load_artifacts=False)
     callbacks = [
         _loss(config, recipe.losses[config.loss.name]),
-        run.Config(RunRecord, config.recipe, config.model.source),
-        run.Config(Seeding, config.trainer.seed, hub_source),
+        run.Config(
+            RunRecord, config.recipe, config.model.source, config.model.family, bool(config.data.tokenizer), **beginning
+        ),
+        seeding,
         run.Config(Stretch),
         *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
         run.Config(Progress),
@@ -139,11 +155,10 @@ def assemble(config: Config) -> run.Partial:
         every_n_train_steps=config.trainer.checkpoint_interval,
         save_optim_on_train_end=True,
     )
-    restore = source_checkpoint and run.Config(nl.RestoreConfig, path=str(source_checkpoint), load_artifacts=False)
     return run.Partial(
         llm.pretrain,
-        model=model,
-        data=_data(config, recipe, tokenizer),
+        model=first.model,
+        data=_data(config, recipe, first.tokenizer, beginning),
         trainer=_trainer(config, callbacks),
         optim=_optimizer(config),
         log=run.Config(RunFolder, explicit_log_dir=config.out_dir, ckpt=checkpoint),

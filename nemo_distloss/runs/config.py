@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
 from nemo_distloss.data.text import blocks, existing_file
+from nemo_distloss.runs.files import started_run
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
 from nemo_distloss.runs.validate import validate
@@ -147,6 +148,18 @@ def schema_of(recipe: str, loss: str) -> type:
     return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,))
 
 
+def _fit_learning_rate(config: Config, given: Collection[str]) -> None:
+    """The presets' rates are for random weights, and ruin trained ones. A run that has begun keeps its own."""
+    trainer = config.trainer
+    recipe = recipes()[config.recipe]
+    lr = (config.model.lora and recipe.lora_lr) or recipe.source_lr
+    if record := started_run(Path(config.out_dir)):
+        lr = record["trainer"]["lr"]
+    if trainer.min_lr is not None and "trainer.min_lr" not in given:
+        trainer.min_lr *= lr / trainer.lr
+    trainer.lr = lr
+
+
 def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Config:
     """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
     settings = [*(_from_file(file) if file else []), *_from_overrides(overrides)]
@@ -160,17 +173,23 @@ def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Confi
             if setting.key not in keys:
                 raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
             if setting.key.removesuffix(".name") not in _GROUPS:
+                is_listed = setting.key == "model.lora.targets" and isinstance(setting.value, str)
                 nested = OmegaConf.create()
-                OmegaConf.update(nested, setting.key, setting.value)
+                OmegaConf.update(nested, setting.key, setting.value.split(",") if is_listed else setting.value)
                 config = OmegaConf.merge(config, nested)
         setting = Setting("the config", "incomplete")
         result = typing.cast(Config, OmegaConf.to_object(config))
     except OmegaConfBaseException as error:
         raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
-    paths = (result, "out_dir"), (result.data, "path"), (result.data, "cache_dir"), (result.model, "source")
-    for owner, key in paths:
+    data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir")]
+    for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
         if path := getattr(owner, key):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
+    given = {setting.key for setting in settings}
+    if result.model.source is not None and "trainer.lr" not in given:
+        _fit_learning_rate(result, given)
+    if result.data.validation_path is not None and "data.validation_fraction" not in given:
+        result.data.validation_fraction = 0.0
     validate(result)
     return result
 

@@ -8,7 +8,7 @@ from typing import Any
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
-FORMAT = 1
+FORMAT = 2  # a run keeps the format that it was started in, and with it the rules for its tokens
 
 
 def step_of(checkpoint: Path) -> int:
@@ -61,16 +61,27 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = json.loads((folder / RECORD).read_text())
     if record["format"] > FORMAT:
         raise ValueError(f"{folder} was written by a newer nemo-distloss, in format {record['format']}")
+    record["model"].setdefault("lora", None)
     return record
+
+
+def started_run(folder: Path) -> dict[str, Any] | None:
+    """The record of the run that has trained in this folder, if one has."""
+    if not (read_lines(folder / METRICS) or any(folder.glob("checkpoints/*"))):
+        return None
+    if not (folder / RECORD).exists():
+        raise ValueError(f"{folder} holds the files of some other run; choose another out_dir")
+    return read_record(folder)
+
+
+def format_in(folder: Path) -> int:
+    return (started_run(folder) or {}).get("format", FORMAT)
 
 
 def check_same_run(folder: Path, identity: dict[str, dict[str, Any]]) -> None:
     """Refuse a folder in which anything else has trained. Keys that only one release records are passed over."""
-    if not (read_lines(folder / METRICS) or any(folder.glob("checkpoints/*"))):
+    if (stored := started_run(folder)) is None:
         return
-    if not (folder / RECORD).exists():
-        raise ValueError(f"{folder} holds the files of some other run; choose another out_dir")
-    stored = read_record(folder)
     differences = [
         f"{group}.{key} was {stored[group][key]!r} and is now {value!r}"
         if key != "content"

@@ -15,6 +15,7 @@ from nemo_distloss._console import say
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.backends import select
 from nemo_distloss.losses import RankingLoss
+from nemo_distloss.models.lora import LoraModel
 from nemo_distloss.models.specs import balances_over_dp
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.runs import files
@@ -34,7 +35,9 @@ def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
     loss = loss_callback(trainer).formula
     if isinstance(loss, RankingLoss) and loss.in_batch:
         yield f"In-batch negatives pool {size * (ranks if loss.gather else 1)} examples."
-    if config.num_moe_experts:
+    if config.num_moe_experts and config.moe_aux_loss_coeff == 0 and not config.moe_expert_capacity_factor:
+        yield "There is no balance loss."
+    elif config.num_moe_experts:
         capacity = ", and capacity each rank's own tokens" if config.moe_expert_capacity_factor else ""
         yield f"The balance loss pools {size * (ranks if balances_over_dp(config) else 1)} sequences{capacity}."
 
@@ -47,6 +50,9 @@ class Progress(pl.Callback, io.IOMixin):
     def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         for pool in _pools(trainer, pl_module.config):
             say(pool)
+        if isinstance(pl_module, LoraModel):
+            experts = " The experts and their routers are not adapted." if pl_module.config.num_moe_experts else ""
+            say(f"LoRA of rank {pl_module.peft.dim} trains, and all other weights are frozen.{experts}")
         if trainer.global_step:
             say(f"Resuming at step {trainer.global_step} from {files.last_checkpoint(out_dir())}.")
         if trainer.is_global_zero:  # steps after the checkpoint are about to run again

@@ -59,12 +59,15 @@ class Recipe:
     losses: Mapping[str, LossChoice]  # the first is the default, unless a preset chooses
     data: str  # the data module
     data_keys: type[schema.Data] = schema.Data
+    reads_prose: bool = False  # plain text, as its data module says too
     reads_indexed_files: bool = False  # Megatron's .bin and .idx
     tokenizer: str = "bytes"  # for a model that starts from scratch
     varying_lengths: bool = False  # each micro-batch is as long as its samples need
     encoder: bool = False
     needs_experts: bool = False
     takes_source: bool = True
+    source_lr: float = 2e-5  # the default of trainer.lr with a model.source
+    lora_lr: float | None = None  # and with model.lora too. Without one, the recipe takes no LoRA.
     callbacks: tuple[str, ...] = ()  # they run once the first weights are in place
     # What follows from the config for Megatron's model config, and for the data module's options:
     model_settings: Callable[[Any], dict[str, object]] = lambda config: {}

@@ -54,7 +54,7 @@ class Reference(pl.Callback, io.IOMixin):
             return
         if not trainer.global_step:
             self._weights = _weights_digest(trainer)
-        origin = {"tokens": data.store.digest, "tokenizer": data.tokenizer.digest, "weights": str(self._weights)}
+        origin = {"tokens": data.identity["content"], "tokenizer": data.tokenizer.digest, "weights": str(self._weights)}
         if path.exists():
             with safetensors.safe_open(path, "pt") as file:
                 data.reference = file.get_tensor("log_probs") if file.metadata() == origin else None

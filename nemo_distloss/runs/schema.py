@@ -1,6 +1,14 @@
 """Every config key, with its type and default. docs/recipes.md says what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+#: The layers that LoRA can adapt, by Megatron's names, and the part of a transformer layer that holds each.
+LORA_TARGETS = {
+    "linear_qkv": "self_attention",
+    "linear_proj": "self_attention",
+    "linear_fc1": "mlp",
+    "linear_fc2": "mlp",
+}
 
 
 @dataclass
@@ -20,6 +28,13 @@ class Moe:
 
 
 @dataclass
+class Lora:
+    rank: int | None = None
+    alpha: float | None = None
+    targets: list[str] = field(default_factory=lambda: list(LORA_TARGETS))
+
+
+@dataclass
 class Model:
     source: str | None = None
     # The shape. With a source these stay None.
@@ -36,6 +51,7 @@ class Model:
 
     dropout: float = 0.0
     recompute: bool = False
+    lora: Lora | None = None
 
 
 @dataclass
@@ -55,6 +71,8 @@ class Data:
     validation_fraction: float = 0.05
     max_validation_samples: int = 1024
     cache_dir: str | None = None
+    validation_path: str | None = None
+    format: str | None = None
 
 
 @dataclass
@@ -63,7 +81,7 @@ class SentenceData(Data):
 
 
 @dataclass
-class PairData(Data):
+class PackableData(Data):
     packed: bool = False
 
 

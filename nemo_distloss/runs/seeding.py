@@ -1,38 +1,65 @@
 """Makes a run's randomness a function of its seed: the first weights, and each step's dropout."""
 
 import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as pl
 from megatron.core import tensor_parallel
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning import io
+from torch import Tensor
 
 from nemo_distloss.distributed.groups import rank_in
-from nemo_distloss.megatron.weights import fill, initialise
+from nemo_distloss.megatron.weights import Piece, fill, initialise
 from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.models.checkpoint import ADAPTER_IN, ADAPTER_OUT, read_checkpoint
 from nemo_distloss.models.load import Weights
+from nemo_distloss.models.lora import LoraModel, first_adapter_weight
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.stored import storable
 
 
 @storable
 class Seeding(pl.Callback, io.IOMixin):
-    """Draws the first weights alike at every layout, or takes them from the Hugging Face model ``source``."""
+    """Draws the first weights alike at every layout, or takes them from the Hugging Face model ``source``.
 
-    def __init__(self, seed: int, source: str | None = None) -> None:
+    It also reads a ``checkpoint`` that NeMo cannot restore, because either it or this run has LoRA's adapters.
+    ``lora_scale`` is that of the checkpoint's.
+    """
+
+    def __init__(
+        self, seed: int, source: str | None = None, checkpoint: str | None = None, lora_scale: float | None = None
+    ) -> None:
         self.seed = seed
         self.source = source
+        self.checkpoint = checkpoint
+        self.lora_scale = lora_scale
+
+    def _given_weights(self) -> Callable[[Piece], Tensor] | None:
+        if self.source:
+            weights = Weights(self.source)
+            return lambda piece: weights.get(piece.key, piece.place)
+        if self.checkpoint:
+            tensors = read_checkpoint(Path(self.checkpoint) / "weights", self.lora_scale)
+            return lambda piece: tensors[piece.key][piece.place][
+                : piece.shape[0]
+            ]  # its vocabulary's padding may differ
+        return None
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if trainer.ckpt_path or trainer.strategy.restore_config:
             return
-        weights = Weights(self.source) if self.source else None
+        given = self._given_weights()
         for model in map(language_model, trainer.strategy.megatron_parallel):
-            if weights is None:
+            if given is None:
                 initialise(model, self.seed, real_vocabulary(pl_module))
             else:
-                fill(model, lambda piece: weights.get(piece.key, piece.place))
+                fill(model, lambda piece: None if piece.key.endswith((ADAPTER_IN, ADAPTER_OUT)) else given(piece))
+            if isinstance(pl_module, LoraModel):
+                fill(model, partial(first_adapter_weight, seed=self.seed))
         for optimizer in trainer.optimizers:
             optimizer.reload_model_params()
 

@@ -18,12 +18,14 @@ from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.family import Family, loadable_families
-from nemo_distloss.models.load import read_settings
+from nemo_distloss.models.lora import LoRA, LoraModel
 from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.files import nemo_checkpoint
 from nemo_distloss.runs.recipe import Recipe
-from nemo_distloss.runs.schema import Config, Moe
+from nemo_distloss.runs.schema import LORA_TARGETS, Config, Lora, Moe
+from nemo_distloss.runs.source import HubSource, hub_source
+from nemo_distloss.runs.validate import check_model_fits
 
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
 _RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
@@ -46,6 +48,7 @@ class Start(NamedTuple):
     tokenizer: run.Config
     hub_source: str | None = None
     checkpoint: Path | None = None
+    lora_scale: float | None = None  # of the checkpoint's own adapters, which are merged into its weights
 
 
 def _model(family: Family, settings: dict[str, object]) -> run.Config:
@@ -89,50 +92,61 @@ def _from_scratch(config: Config, recipe: Recipe) -> Start:
     return Start(model, run.Config(Tokenizer, config.data.tokenizer or recipe.tokenizer, encoder=recipe.encoder))
 
 
-def _from_hub(config: Config, recipe: Recipe, source: str) -> Start:
-    family, settings, vocabulary = read_settings(source)
-    if family.encoder != recipe.encoder:
-        raise ValueError(f"recipe={config.recipe} cannot start from {source}, which is a {family.model_type} model")
-    return Start(_model(family, settings), run.Config(Tokenizer, config.data.tokenizer or source, vocabulary), source)
+def _from_hub(config: Config, source: HubSource) -> Start:
+    name = config.model.source
+    model = _model(source.family, source.settings)
+    if source.family.expert_weights:
+        model.config.transformer_layer_spec = run.Partial(moe_layers)
+    return Start(model, run.Config(Tokenizer, config.data.tokenizer or name, source.vocabulary), name)
+
+
+def _stored_tokenizer(config: Config, recipe: Recipe, stored: fdl.Config, checkpoint: Path) -> run.Config:
+    tokenizer = getattr(stored, "tokenizer", None)
+    if config.data.tokenizer is None and tokenizer is not None and fdl.get_callable(tokenizer) is Tokenizer:
+        return fdl.cast(run.Config, tokenizer)
+    source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
+    if source is None:
+        raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
+    ours = run.Config(Tokenizer, str(source), stored.config.vocab_size, encoder=recipe.encoder)
+    if (size := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
+        raise ValueError(f"the tokenizer {source} has {size} tokens, and {checkpoint} has embeddings for {rows}")
+    return ours
 
 
 def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     stored = io.load_context(checkpoint, subpath="model", build=False)
-    if issubclass(fdl.get_callable(stored), EncoderModel) != recipe.encoder:
-        raise ValueError(
-            f"recipe={config.recipe} cannot start from {checkpoint}, a {fdl.get_callable(stored).__name__}"
-        )
-    model = run.Config(fdl.get_callable(stored), fdl.cast(run.Config, stored.config))
+    kind = fdl.get_callable(stored)
+    if issubclass(kind, EncoderModel) != recipe.encoder:
+        raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a {kind.__name__}")
+    lora_scale = stored.peft.alpha / stored.peft.dim if kind is LoraModel else None
+    model = run.Config(llm.GPTModel if kind is LoraModel else kind, fdl.cast(run.Config, stored.config))
     if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
         model.config.transformer_layer_spec = gpt_layers
     for name in list(model.config.__arguments__):
         if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
             delattr(model.config, name)
-    tokenizer = getattr(stored, "tokenizer", None)
-    if config.data.tokenizer is None and tokenizer is not None and fdl.get_callable(tokenizer) is Tokenizer:
-        return Start(model, fdl.cast(run.Config, tokenizer), checkpoint=checkpoint)
-    source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
-    if source is None:
-        raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
-    ours = run.Config(Tokenizer, str(source), model.config.vocab_size, encoder=recipe.encoder)
-    if (size := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
-        raise ValueError(f"the tokenizer {source} has {size} tokens, and {checkpoint} has embeddings for {rows}")
-    return Start(model, ours, checkpoint=checkpoint)
+    check_model_fits(config, fdl.ordered_arguments(model.config, include_defaults=True))
+    tokenizer = _stored_tokenizer(config, recipe, stored, checkpoint)
+    return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=lora_scale)
+
+
+def _with_lora(model: run.Config, lora: Lora) -> run.Config:
+    kind = fdl.get_callable(model)
+    if (kind.configure_model, kind.forward) != (llm.GPTModel.configure_model, llm.GPTModel.forward):
+        raise ValueError(f"model.lora adapts plain GPTs, and a {kind.__name__} has arithmetic of its own")
+    targets = [f"*.{LORA_TARGETS[target]}.{target}" for target in lora.targets]  # which no expert matches
+    peft = run.Config(LoRA, target_modules=targets, dim=lora.rank, alpha=lora.alpha)
+    return run.Config(LoraModel, model.config, peft)
 
 
 def start(config: Config, recipe: Recipe) -> Start:
-    source = config.model.source
-    if source is None:
-        result = _from_scratch(config, recipe)
-    elif checkpoint := nemo_checkpoint(Path(source)):
+    if source := hub_source(config):
+        result = _from_hub(config, source)
+    elif config.model.source and (checkpoint := nemo_checkpoint(Path(config.model.source))):
         result = _from_checkpoint(config, recipe, checkpoint)
     else:
-        result = _from_hub(config, recipe, source)
+        result = _from_scratch(config, recipe)
     settings = result.model.config
-    if settings.position_embedding_type == "learned_absolute" and config.data.seq_length > settings.seq_length:
-        raise ValueError(
-            f"data.seq_length = {config.data.seq_length}, but {source} has {settings.seq_length} positions"
-        )
     fdl.assign(settings, hidden_dropout=config.model.dropout, attention_dropout=config.model.dropout)
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     fdl.assign(settings, **(recompute if config.model.recompute else dict.fromkeys(recompute)))
@@ -141,4 +155,4 @@ def start(config: Config, recipe: Recipe) -> Start:
     if not recipe.encoder:
         fdl.assign(settings, data_step_fn=data_step, forward_step_fn=gpt_forward)
     fdl.assign(settings, **recipe.model_settings(config))
-    return result
+    return result._replace(model=_with_lora(result.model, config.model.lora)) if config.model.lora else result

@@ -1,13 +1,16 @@
 """Refuses a config that cannot run, in the words of its keys, before any rank starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
+from nemo_distloss.data.files import FORMATS, data_files
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.models.family import loadable_families
+from nemo_distloss.runs.files import format_in
 from nemo_distloss.runs.recipe import Recipe, recipes
-from nemo_distloss.runs.schema import Config, Data, Model, Moe, Parallel
+from nemo_distloss.runs.schema import LORA_TARGETS, Config, Data, Lora, Model, Moe, Parallel
 from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
@@ -48,6 +51,8 @@ def _model_rules(p: Parallel, model: Model) -> Iterator[Rule]:
     for name in ("num_attention_heads", "num_query_groups", "ffn_hidden_size"):
         yield f"model.{name}", getattr(model, name), "parallel.tp", p.tp
     yield "model.num_layers", model.num_layers, "parallel.pp" + " * parallel.vp" * (p.vp > 1), p.pp * p.vp
+    if model.lora is not None:
+        yield "model.lora.rank", model.lora.rank, "parallel.tp", p.tp
     if model.moe is not None:
         yield "model.moe.num_experts", model.moe.num_experts, "parallel.ep", p.ep
         keys = "parallel.ep" + " * parallel.expert_tp" * (p.expert_tp != 1)
@@ -86,10 +91,26 @@ def _check_experts(moe: Moe) -> None:
         raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid and model.moe.aux_loss=0")
 
 
+def _check_lora(config: Config, lora: Lora) -> None:
+    takers = [name for name, recipe in recipes().items() if recipe.lora_lr]
+    if config.recipe not in takers:
+        raise ValueError(f"model.lora is for recipe={' and recipe='.join(takers)}, got recipe={config.recipe}")
+    if lora.rank is None:
+        raise ValueError("model.lora needs model.lora.rank")
+    check_count("model.lora.rank", lora.rank)
+    lora.alpha = float(lora.rank) if lora.alpha is None else lora.alpha
+    check_positive("model.lora.alpha", lora.alpha)
+    for target in lora.targets or [""]:
+        check_choice("each of model.lora.targets", target.strip(), LORA_TARGETS)
+    lora.targets = [target for target in LORA_TARGETS if target in map(str.strip, lora.targets)]
+
+
 def _check_model(config: Config, recipe: Recipe) -> None:
     model = config.model
     parallel = config.parallel
     check_range("model.dropout", model.dropout, 0, 1)
+    if model.lora is not None:
+        _check_lora(config, model.lora)
     if model.source is not None:
         if given := [name for name in _SHAPE if getattr(model, name) is not None]:
             raise ValueError(f"model.source decides the model's shape, so model.{given[0]} cannot be set with it")
@@ -103,7 +124,9 @@ def _check_model(config: Config, recipe: Recipe) -> None:
         families = {
             name: family
             for name, family in loadable_families().items()
-            if family.encoder == recipe.encoder and ("moe" in family.keys or not recipe.needs_experts)
+            if family.encoder == recipe.encoder
+            and not family.expert_weights
+            and ("moe" in family.keys or not recipe.needs_experts)
         }
         check_choice(f"model.family, for recipe={config.recipe},", model.family, families)
         for name in _SIZES:
@@ -134,6 +157,18 @@ def _check_loss(config: Config, recipe: Recipe) -> None:
         )
 
 
+def _check_indexed_files(config: Config, recipe: Recipe, paths: list[str]) -> None:
+    if not recipe.reads_indexed_files:
+        raise ValueError(f"recipe={config.recipe} cannot read Megatron's .bin and .idx files")
+    if config.data.path is None or not all(map(indexed_prefix, paths)):
+        raise ValueError("data.path and data.validation_path must both be Megatron's .bin files, or neither")
+    for prefix in map(indexed_prefix, paths):
+        if config.data.tokenizer is None and config.model.source is None:
+            raise ValueError(f"give data.tokenizer: the one that {prefix}.bin was made with")
+        existing_file(f"{prefix}.bin")
+        existing_file(f"{prefix}.idx")
+
+
 def _check_data(config: Config, recipe: Recipe) -> None:
     data = config.data
     check_count("data.seq_length", data.seq_length, 8)
@@ -141,13 +176,21 @@ def _check_data(config: Config, recipe: Recipe) -> None:
         check_count(f"data.{name}", getattr(data, name))
     for name in ("validation_fraction", "mask_probability"):
         check_range(f"data.{name}", getattr(data, name, 0), 0, 1)
-    if prefix := indexed_prefix(data.path):
-        if not recipe.reads_indexed_files:
-            raise ValueError(f"recipe={config.recipe} cannot read Megatron's .bin and .idx files")
-        if data.tokenizer is None and config.model.source is None:
-            raise ValueError(f"give data.tokenizer: the one that {prefix}.bin was made with")
-        existing_file(f"{prefix}.bin")
-        existing_file(f"{prefix}.idx")
+    if data.validation_path is not None and data.validation_fraction:
+        raise ValueError("data.validation_path is what is held out, so data.validation_fraction cannot be set with it")
+    paths = [path for path in (data.path, data.validation_path) if path is not None]
+    if data.format is not None:
+        data.format = data.format.strip().lower()
+        formats = [name for name in FORMATS if name != "text" or recipe.reads_prose]
+        check_choice(f"data.format, for recipe={config.recipe},", data.format, formats)
+        if not paths or any(map(indexed_prefix, paths)):
+            raise ValueError("data.format needs a data.path that holds text or records")
+    if any(map(indexed_prefix, paths)):
+        _check_indexed_files(config, recipe, paths)
+    elif format_in(Path(config.out_dir)) > 1:
+        for path, held_out in ((data.path, data.validation_path), (data.validation_path, None)):
+            if path is not None:
+                data_files(path, data.format, recipe.reads_prose, held_out)
     elif data.path is not None:
         existing_file(data.path)
 
@@ -172,9 +215,50 @@ def world_size(config: Config) -> int:
     return config.parallel.dp * config.parallel.tp * config.parallel.pp * config.parallel.cp
 
 
-def validate(config: Config) -> None:
-    """Check ``config``, and fill in the parts of the layout that it leaves open."""
+def _settle_layout(config: Config, model: Model) -> None:
+    """Fill in the parts of the layout that the config leaves open, and check it."""
     parallel = config.parallel
+    has_experts = model.moe is not None
+    if parallel.sequence_parallel is None:
+        parallel.sequence_parallel = has_experts
+    parallel.sequence_parallel &= parallel.tp > 1
+    if has_experts and parallel.tp > 1 and not parallel.sequence_parallel:
+        raise ValueError("experts under parallel.tp need parallel.sequence_parallel=true")
+    if has_experts and parallel.expert_tp is None:  # as wide as TP, unless the experts need those ranks
+        parallel.expert_tp = 1 if parallel.dp * parallel.cp % parallel.ep else parallel.tp
+    check_layout(parallel, model, config.data)
+
+
+def sizes_of(settings: Mapping[str, Any]) -> Model:
+    """Those of Megatron's settings that a layout must divide."""
+    names = "num_layers", "ffn_hidden_size", "num_attention_heads", "num_query_groups"
+    experts = settings.get("num_moe_experts")
+    sizes: dict[str, Any] = {name: settings.get(name) for name in names}
+    return Model(**sizes, moe=Moe(experts) if experts else None)
+
+
+def check_model_fits(config: Config, settings: Mapping[str, Any]) -> None:
+    """What can only be checked, and settled, once Megatron's settings for the source are known."""
+    source = config.model.source
+    positions = settings["seq_length"]
+    if settings["position_embedding_type"] == "learned_absolute" and config.data.seq_length > positions:
+        raise ValueError(f"data.seq_length = {config.data.seq_length}, but {source} has {positions} positions")
+    model = sizes_of(settings)
+    if model.moe is None and config.parallel.ep > 1:
+        raise ValueError(f"parallel.ep needs a model with experts, and {source} has none")
+    _check_something_is_adapted(config.model.lora, model.moe is not None and settings.get("moe_layer_freq") == 1)
+    _settle_layout(config, model)
+
+
+def _check_something_is_adapted(lora: Lora | None, has_only_experts: bool) -> None:
+    if lora and has_only_experts and all(LORA_TARGETS[target] == "mlp" for target in lora.targets):
+        raise ValueError(f"LoRA does not adapt experts, so model.lora.targets={lora.targets} leaves nothing to train")
+
+
+def validate(config: Config) -> None:
+    """Check ``config``, and fill in what it leaves open. With a source, ``check_model_fits`` does the rest."""
+    parallel = config.parallel
+    model = config.model
     recipe = recipes()[config.recipe]
     try:
         for name in ("dp", "tp", "pp", "cp", "ep", "vp"):
@@ -184,14 +268,10 @@ def validate(config: Config) -> None:
         _check_trainer(config)
     except TypeError as error:
         raise ValueError(str(error)) from None
-    has_experts = config.model.moe is not None or parallel.ep > 1
-    if parallel.sequence_parallel is None:
-        parallel.sequence_parallel = has_experts
-    parallel.sequence_parallel &= parallel.tp > 1
-    if has_experts and parallel.tp > 1 and not parallel.sequence_parallel:
-        raise ValueError("experts under parallel.tp need parallel.sequence_parallel=true")
-    if parallel.sequence_parallel and recipe.encoder:
+    if parallel.sequence_parallel and parallel.tp > 1 and recipe.encoder:
         raise ValueError(f"recipe={config.recipe} does not support parallel.sequence_parallel")
-    if has_experts and parallel.expert_tp is None:  # as wide as TP, unless the experts need those ranks
-        parallel.expert_tp = 1 if parallel.dp * parallel.cp % parallel.ep else parallel.tp
-    check_layout(parallel, config.model, config.data)
+    if model.source is None:
+        _check_something_is_adapted(model.lora, model.moe is not None and model.moe.layer_freq == 1)
+        _settle_layout(config, model)
+    else:
+        check_layout(parallel, model, config.data)

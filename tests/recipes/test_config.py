@@ -64,6 +64,7 @@ def test_every_preset_loads():
         "in_batch": "embedding",
         "hard_negative": "embedding",
         "dpo": "dpo",
+        "conversations": "sft",
     }
     for file in Path(configs.__file__).parent.glob("*/*.yaml"):
         source = ["model.source=gpt2"] * (file.stem == "pretrained")

@@ -41,7 +41,7 @@ SCALING = {
 FAMILIES = {
     "gpt2": {},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "rope_scaling": SCALING},
-    "qwen2": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "granite": {"intermediate_size": 48, "attention_multiplier": 0.7},
     "bert": {"intermediate_size": 48},
 }
 PAIRS = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no idea" + "!" * n} for n in range(12)]

@@ -30,7 +30,7 @@ sys.exit(main(["export", run, out]))
 
 
 def test_a_new_recipe_trains_a_new_family_on_a_new_loss(tmp_path):
-    source, text = tiny(tmp_path / "source", "qwen2"), "thirty-two bytes of plain text.\n"
+    source, text = tiny(tmp_path / "source", "granite"), "thirty-two bytes of plain text.\n"
     (tmp_path / "text.txt").write_text(text * 8 + text[0])
     overrides = (
         f"{QUICK} model.source={tmp_path}/source data.path={tmp_path}/text.txt data.validation_fraction=0 "
@@ -44,5 +44,5 @@ def test_a_new_recipe_trains_a_new_family_on_a_new_loss(tmp_path):
     focal = -((1 - log_probs.exp()) ** 2 * log_probs).mean().item()
     assert lines(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(focal, 1e-5)
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    assert type(exported) is transformers.Qwen2ForCausalLM
+    assert type(exported) is transformers.GraniteForCausalLM
     assert_near(exported(ids).logits, source(ids).logits)

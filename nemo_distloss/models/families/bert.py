@@ -1,6 +1,7 @@
 """BERT without heads, as the encoder of an embedding model."""
 
-from nemo_distloss.models.family import CLASSIC, COMMON, Family, Settings, links_of
+from nemo_distloss.models.family import CLASSIC, COMMON, Family, links_of
+from nemo_distloss.models.translations import Settings
 
 
 def _sentence_transformer_files(settings: Settings, max_length: int) -> dict[str, object]:
@@ -33,6 +34,7 @@ FAMILY = Family(
     unused=("cls.", "pooler.", "bert.pooler."),
     extra_files=_sentence_transformer_files,
     required={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
+    inert=("attention_probs_dropout_prob", "hidden_dropout_prob", "classifier_dropout"),
     weights=links_of({"embedding_norm.": "embeddings.LayerNorm"}, bias=True)
     | links_of(
         {

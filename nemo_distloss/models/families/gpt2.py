@@ -7,6 +7,10 @@ FAMILY = Family(
     settings=COMMON | TIED | {"ffn_hidden_size": "n_inner", "layernorm_epsilon": "layer_norm_epsilon"},
     keys=("tie_embeddings",),
     required={"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    inert=(
+        *("attn_pdrop", "embd_pdrop", "resid_pdrop", "reorder_and_upcast_attn"),
+        *(f"summary_{name}" for name in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
+    ),
     weights=links_of({"decoder.final_layernorm.": "transformer.ln_f"}, bias=True)
     | links_of(
         {

@@ -1,4 +1,5 @@
 from nemo_distloss.models.family import COMMON, TIED, Family, links_of
+from nemo_distloss.models.translations import ROTARY_SCALING
 
 FAMILY = Family(
     "llama",
@@ -22,7 +23,9 @@ FAMILY = Family(
     },
     keys=("num_query_groups", "rotary_base", "tie_embeddings", "moe"),
     tied=False,
-    required={"hidden_act": "silu"},
+    required={"hidden_act": "silu", "attention_bias": False, "mlp_bias": False},
+    translations=(ROTARY_SCALING,),
+    inert=("attention_dropout", "pretraining_tp"),
     weights=links_of(
         {
             "embedding.word_embeddings.": "model.embed_tokens",

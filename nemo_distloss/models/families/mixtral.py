@@ -1,17 +1,16 @@
-"""Llama with experts in every layer."""
+"""Mistral with experts in every layer."""
 
 from dataclasses import replace
 
-from nemo_distloss.models.families.llama import FAMILY as LLAMA
+from nemo_distloss.models.families.mistral import FAMILY as MISTRAL
 from nemo_distloss.models.family import links_of
 
 FAMILY = replace(
-    LLAMA,
+    MISTRAL,
     model_type="mixtral",
     model_class="MixtralForCausalLM",
-    loads=False,
     fixed={
-        **LLAMA.fixed,
+        **MISTRAL.fixed,
         "moe_layer_freq": 1,
         "moe_router_score_function": "softmax",
         "moe_router_pre_softmax": False,
@@ -20,13 +19,15 @@ FAMILY = replace(
         "moe_router_enable_expert_bias": False,
         "moe_shared_expert_intermediate_size": None,
     },
-    settings={ours: theirs for ours, theirs in LLAMA.settings.items() if ours != "ffn_hidden_size"}
+    settings={ours: theirs for ours, theirs in MISTRAL.settings.items() if ours != "ffn_hidden_size"}
     | {
         "moe_ffn_hidden_size": "intermediate_size",
         "num_moe_experts": "num_local_experts",
         "moe_router_topk": "num_experts_per_tok",
     },
-    layer_weights={key: link for key, link in LLAMA.layer_weights.items() if not key.startswith("mlp.")}
+    required={**MISTRAL.required, "router_jitter_noise": 0.0},
+    inert=(*MISTRAL.inert, "output_router_logits", "router_aux_loss_coef"),
+    layer_weights={key: link for key, link in MISTRAL.layer_weights.items() if not key.startswith("mlp.")}
     | links_of({"pre_mlp_layernorm.": "post_attention_layernorm", "mlp.router.": "block_sparse_moe.gate"}, bias=False),
     expert_weights=links_of(
         {

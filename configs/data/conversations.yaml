@@ -1,0 +1,1 @@
+seq_length: 1024

@@ -1,0 +1,125 @@
+"""Writes a run's ``run.json``: what must stay the same for it to resume, and what its export needs."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+from nemo import lightning as nl
+from nemo.collections import llm
+from nemo.lightning import io
+from nemo.lightning.pytorch.callbacks import PEFT
+
+from nemo_distloss import _console
+from nemo_distloss.models.config import GENERATION
+from nemo_distloss.models.export import Origin
+from nemo_distloss.models.family import SWITCHED_OFF, loadable_families
+from nemo_distloss.models.lora import LoraModel
+from nemo_distloss.models.specs import balances_over_dp
+from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
+from nemo_distloss.runs import files
+from nemo_distloss.runs.folder import out_dir
+from nemo_distloss.runs.source import origin_of_source
+from nemo_distloss.stored import storable
+
+_MODEL_SETTINGS = sorted(
+    {name for family in loadable_families().values() for name in (*family.fixed, *family.settings)}
+    | {*SWITCHED_OFF, "pooled", "bert_binary_head", "hidden_dropout", "attention_dropout", "init_method_std"}
+)
+_OPTIMIZER_SETTINGS = ("lr", "weight_decay", "clip_grad", "bf16", "use_distributed_optimizer")
+
+
+def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
+    config = model.config
+    experts = [name for name in vars(config) if name.startswith("moe_")] if config.num_moe_experts else []
+    settings = {name: getattr(config, name) for name in (*_MODEL_SETTINGS, *experts) if hasattr(config, name)}
+    named = {"class": type(config).__name__, "activation_func": config.activation_func.__name__}
+    settings["lora"] = None
+    if isinstance(model, LoraModel):
+        targets = [pattern.rpartition(".")[2] for pattern in model.peft.target_modules]
+        settings["lora"] = {"rank": model.peft.dim, "alpha": model.peft.alpha, "targets": targets}
+    return settings | named | {"balance_over_dp": balances_over_dp(config), "vocab_size": real_vocabulary(model)}
+
+
+def _fingerprint(path: Path) -> str:
+    """The size, and a hash of both ends: a corpus is too large to read whole at each start."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(2**20)
+        file.seek(max(0, size - 2**20))
+        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
+
+
+def _data_identity(data: Any) -> dict[str, Any]:
+    if hasattr(data, "identity"):
+        return {"class": type(data).__name__, **data.identity}
+    names = "seq_length", "global_batch_size", "seed", "build_kwargs"
+    identity = {"class": type(data).__name__} | {name: getattr(data, name, None) for name in names}
+    built_from = getattr(data, "build_kwargs", {})
+    blends = built_from.get("blend_per_split") or [built_from.get("blend")]
+    prefixes = [prefix for blend in blends if blend for prefix in blend[0]]
+    return identity | {"content": [_fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
+
+
+@storable
+class RunRecord(pl.Callback, io.IOMixin):
+    """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that."""
+
+    def __init__(
+        self,
+        recipe: str,
+        source: str | None,
+        family: str | None = None,
+        tokenizer_is_given: bool = False,
+        run_format: int = 1,
+        started: str | None = None,
+    ) -> None:
+        self.recipe = recipe
+        self.source = source
+        self.family = family
+        self.tokenizer_is_given = tokenizer_is_given
+        self.run_format = run_format
+        self.started = started
+
+    def _origin(self, data: Any, model: llm.GPTModel) -> Origin:
+        origin = origin_of_source(self.source, self.run_format) if self.source else Origin(model_type=self.family)
+        if model.config.generation_config is not None:  # NeMo's importers keep it
+            origin.files.setdefault(GENERATION, model.config.generation_config.to_diff_dict())
+        chat = data.store.chat if hasattr(data, "store") else {}
+        origin.chat_template = chat.get("template", origin.chat_template)
+        usual_end = model.tokenizer.tokenizer.eos_token_id
+        end = chat.get("end_id", usual_end)
+        if end not in (None, *origin.stop_tokens) and (end != usual_end or self.tokenizer_is_given):
+            origin.stop_tokens.append(end)
+        return origin
+
+    def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
+        if any(isinstance(callback, PEFT) for callback in trainer.callbacks):
+            raise ValueError("our recipes take LoRA as the override model.lora.rank, and not as NeMo's peft argument")
+        loss = loss_callback(trainer).formula
+        optim = pl_module.optim
+        settings: dict[str, Any] = dataclasses.asdict(loss) if dataclasses.is_dataclass(loss) else {}
+        identity = {
+            "model": _model_identity(pl_module) | {"source": self.source},
+            "loss": {"class": type(loss).__name__, **settings},
+            "data": _data_identity(trainer.datamodule),
+            "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
+            | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
+        }
+        files.check_same_run(out_dir(), identity)
+        trainer.strategy.barrier()
+        if trainer.is_global_zero:
+            origin = self._origin(trainer.datamodule, pl_module)
+            head = {"format": self.run_format, "recipe": self.recipe, "started": self.started}
+            record = head | identity | {"origin": dataclasses.asdict(origin)}
+            pl_module.tokenizer.tokenizer.save_pretrained(out_dir() / "tokenizer")
+            files.write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2))
+            try:
+                origin.target(identity["model"])
+            except ValueError as error:
+                _console.say(f"This run cannot be exported: {error}.")
+
+    def on_exception(self, *_: object) -> None:
+        _console.restore()  # so that the traceback is seen

@@ -1,0 +1,71 @@
+"""Reads ``model.source`` as far as that needs no NeMo, so that what cannot run is refused before any rank starts."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nemo_distloss._console import say
+from nemo_distloss.models import config as hub
+from nemo_distloss.models.export import Origin
+from nemo_distloss.models.family import Family
+from nemo_distloss.runs import files
+from nemo_distloss.runs.recipe import recipes
+from nemo_distloss.runs.schema import Config
+from nemo_distloss.runs.validate import check_model_fits
+
+
+class HubSource(NamedTuple):
+    family: Family
+    settings: dict[str, Any]
+    vocabulary: int
+
+
+def _files(name: str, run_format: int) -> dict[str, hub.Json]:
+    """Release 0.1.0 did not read ``rope_parameters``, and its runs go on as they began."""
+    found = hub.source_files(name)
+    if run_format == 1 and found[hub.CONFIG].pop("rope_parameters", None):
+        say(f"This run was started without the rope_parameters of {name}, and keeps the rotary settings that it had.")
+    return found
+
+
+def hub_source(config: Config) -> HubSource | None:
+    """``None`` if the run starts from scratch or from a NeMo checkpoint."""
+    name = config.model.source
+    if name is None or files.nemo_checkpoint(Path(name)):
+        return None
+    run_format = files.format_in(Path(config.out_dir))
+    values = _files(name, run_format)[hub.CONFIG]
+    try:
+        family = hub.family_of(values)
+        if run_format > 1:
+            hub.check_implemented(family, values)
+        settings = hub.read_settings(family, values)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    if family.encoder != recipes()[config.recipe].encoder:
+        raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a {family.model_type} model")
+    if family.expert_weights:
+        settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
+        settings["moe_aux_loss_coeff"] = hub.balance_weight(values)
+    check_model_fits(config, {**family.fixed, **settings})
+    return HubSource(family, settings, hub.parsed(values).vocab_size)
+
+
+def origin_of_source(source: str, run_format: int) -> Origin:
+    """That of a Hugging Face model, or of the run that a checkpoint belongs to."""
+    if (checkpoint := files.nemo_checkpoint(Path(source))) is None:
+        return Origin(_files(source, run_format))
+    run = checkpoint.resolve().parents[1]
+    return origin_of_run(files.read_record(run)) if (run / files.RECORD).exists() else Origin()
+
+
+def origin_of_run(record: dict[str, Any]) -> Origin:
+    """Release 0.1.0 recorded only the source's name."""
+    if "origin" in record:
+        return Origin(**record["origin"])
+    if (source := record["model"]["source"]) is None:
+        return Origin()
+    try:
+        return origin_of_source(source, record["format"])
+    except (OSError, ValueError, RecursionError):
+        say(f"The source {source} can no longer be read, so its config and generation settings are not carried on.")
+        return Origin()
