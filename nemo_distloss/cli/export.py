@@ -19,11 +19,15 @@ def run(options: Namespace) -> int:
         import_megatron()  # the checkpoint's index names its classes
     from transformers import AutoTokenizer
 
+    from nemo_distloss.models.checkpoint import described_settings
     from nemo_distloss.models.export import export
     from nemo_distloss.runs.source import origin_of_run
 
     tokenizer = AutoTokenizer.from_pretrained(source / "tokenizer")
-    export(checkpoint / "weights", record["model"], origin_of_run(record), tokenizer, folder)
+    settings = record["model"]
+    if "origin" not in record:  # release 0.1.0 recorded only some of what changes a model's arithmetic
+        settings = described_settings(checkpoint) | settings
+    export(checkpoint / "weights", settings, origin_of_run(record), tokenizer, folder)
     print(f"Wrote the model after {files.step_of(checkpoint) + 1} steps to {folder}.")
     if record["model"].get("moe_expert_capacity_factor"):
         print("transformers has no expert capacity: its logits are those of the run's model with no choice dropped.")

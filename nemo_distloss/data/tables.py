@@ -54,13 +54,14 @@ def csv_records(path: Path, columns: Collection[str], usual_separator: str) -> I
         for row in rows:
             names = [folded(cell.lstrip("\ufeff")) for cell in row[:1]] + [folded(cell[:99]) for cell in row[1:]]
             header = header or names
-            if any(cell.strip() for cell in row[len(header) :]):
+            is_empty = not any(map(str.strip, row))
+            if not is_empty and (any(map(str.strip, row[len(header) :])) or any(header[len(row) :])):
                 raise place.error(
                     f"the row has {len(row)} cells, and the header {len(header)}; "
-                    f"put a cell that holds {separator!r} in quotes"
+                    f"a cell that holds {separator!r} or a line end needs quotes"
                 )
             is_header = names == header and (len(header) > 1 or place.line == above + 1)  # cat repeats it
-            if any(map(str.strip, row)) and not is_header:
+            if not (is_empty or is_header):
                 yield Record(folded_fields(zip(header, row, strict=False)), str(path), place.line, cells=True)
             place = Record({}, str(path), above + rows.line_num + 1)
     except csv.Error as error:

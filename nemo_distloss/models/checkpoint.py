@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+import yaml
 from torch import Tensor
 
 _EMBEDDINGS = "module.embedding.word_embeddings.weight"
@@ -22,6 +23,11 @@ def embedding_rows(weights: Path) -> int:
     if (entry := _index(weights).get(_EMBEDDINGS)) is None:
         raise ValueError(f"{weights} holds no word embeddings")
     return entry.size[0]
+
+
+def described_settings(checkpoint: Path) -> dict[str, Any]:
+    """The fields of the model's config, from the description that NeMo writes for people."""
+    return yaml.safe_load((checkpoint / "context" / "model.yaml").read_bytes())["config"]
 
 
 def _merge_adapters(tensors: dict[str, Tensor], scale: float) -> None:

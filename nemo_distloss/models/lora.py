@@ -4,6 +4,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import fiddle as fdl
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from nemo_distloss.megatron.weights import Piece
 from nemo_distloss.models.checkpoint import ADAPTER_IN, ADAPTER_OUT
+from nemo_distloss.models.family import LORA_TARGETS
 from nemo_distloss.stored import storable
 
 
@@ -64,15 +66,26 @@ class LoraModel(llm.GPTModel):
     Its checkpoints hold the frozen weights too. They need no source to be exported, resumed or started from.
     """
 
-    def __init__(self, config: llm.GPTConfig, peft: LoRA, optim: Any = None, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        config: llm.GPTConfig,
+        rank: int,
+        alpha: float,
+        targets: list[str],
+        optim: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
         super().__init__(config, optim, tokenizer)
-        self.peft = peft
+        self.lora: dict[str, Any] = {"rank": rank, "alpha": alpha, "targets": targets}
+        fdl.assign(self.__io__, **self.lora)  # once a GPTModel has been made, NeMo records only that class's arguments
 
     def configure_model(self, vp_stage: int | None = None) -> None:
         if hasattr(self, "module"):
             return
         super().configure_model(vp_stage)
-        self.peft(self).train()
+        patterns = [f"*.{LORA_TARGETS[target]}.{target}" for target in self.lora["targets"]]  # which no expert matches
+        self.module.requires_grad_(False)
+        self.walk(LoRA(target_modules=patterns, dim=self.lora["rank"], alpha=self.lora["alpha"]).transform)
         for layer in self.modules():
             if isinstance(layer, lora.LoRALinear):
                 layer.register_load_state_dict_pre_hook(_name_wrapped_weights)

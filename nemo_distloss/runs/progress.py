@@ -52,7 +52,7 @@ class Progress(pl.Callback, io.IOMixin):
             say(pool)
         if isinstance(pl_module, LoraModel):
             experts = " The experts and their routers are not adapted." if pl_module.config.num_moe_experts else ""
-            say(f"LoRA of rank {pl_module.peft.dim} trains, and all other weights are frozen.{experts}")
+            say(f"LoRA of rank {pl_module.lora['rank']} trains, and all other weights are frozen.{experts}")
         if trainer.global_step:
             say(f"Resuming at step {trainer.global_step} from {files.last_checkpoint(out_dir())}.")
         if trainer.is_global_zero:  # steps after the checkpoint are about to run again

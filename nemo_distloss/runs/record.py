@@ -36,10 +36,7 @@ def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
     experts = [name for name in vars(config) if name.startswith("moe_")] if config.num_moe_experts else []
     settings = {name: getattr(config, name) for name in (*_MODEL_SETTINGS, *experts) if hasattr(config, name)}
     named = {"class": type(config).__name__, "activation_func": config.activation_func.__name__}
-    settings["lora"] = None
-    if isinstance(model, LoraModel):
-        targets = [pattern.rpartition(".")[2] for pattern in model.peft.target_modules]
-        settings["lora"] = {"rank": model.peft.dim, "alpha": model.peft.alpha, "targets": targets}
+    settings["lora"] = model.lora if isinstance(model, LoraModel) else None
     return settings | named | {"balance_over_dp": balances_over_dp(config), "vocab_size": real_vocabulary(model)}
 
 

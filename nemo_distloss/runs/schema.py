@@ -2,13 +2,7 @@
 
 from dataclasses import dataclass, field
 
-#: The layers that LoRA can adapt, by Megatron's names, and the part of a transformer layer that holds each.
-LORA_TARGETS = {
-    "linear_qkv": "self_attention",
-    "linear_proj": "self_attention",
-    "linear_fc1": "mlp",
-    "linear_fc2": "mlp",
-}
+from nemo_distloss.models.family import LORA_TARGETS
 
 
 @dataclass

@@ -18,12 +18,12 @@ from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.family import Family, loadable_families
-from nemo_distloss.models.lora import LoRA, LoraModel
+from nemo_distloss.models.lora import LoraModel
 from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.files import nemo_checkpoint
 from nemo_distloss.runs.recipe import Recipe
-from nemo_distloss.runs.schema import LORA_TARGETS, Config, Lora, Moe
+from nemo_distloss.runs.schema import Config, Lora, Moe
 from nemo_distloss.runs.source import HubSource, hub_source
 from nemo_distloss.runs.validate import check_model_fits
 
@@ -118,7 +118,7 @@ def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     kind = fdl.get_callable(stored)
     if issubclass(kind, EncoderModel) != recipe.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a {kind.__name__}")
-    lora_scale = stored.peft.alpha / stored.peft.dim if kind is LoraModel else None
+    lora_scale = stored.alpha / stored.rank if kind is LoraModel else None
     model = run.Config(llm.GPTModel if kind is LoraModel else kind, fdl.cast(run.Config, stored.config))
     if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
         model.config.transformer_layer_spec = gpt_layers
@@ -134,9 +134,7 @@ def _with_lora(model: run.Config, lora: Lora) -> run.Config:
     kind = fdl.get_callable(model)
     if (kind.configure_model, kind.forward) != (llm.GPTModel.configure_model, llm.GPTModel.forward):
         raise ValueError(f"model.lora adapts plain GPTs, and a {kind.__name__} has arithmetic of its own")
-    targets = [f"*.{LORA_TARGETS[target]}.{target}" for target in lora.targets]  # which no expert matches
-    peft = run.Config(LoRA, target_modules=targets, dim=lora.rank, alpha=lora.alpha)
-    return run.Config(LoraModel, model.config, peft)
+    return run.Config(LoraModel, model.config, lora.rank, lora.alpha, lora.targets)
 
 
 def start(config: Config, recipe: Recipe) -> Start:

@@ -7,10 +7,10 @@ from typing import Any
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.files import FORMATS, data_files
 from nemo_distloss.data.text import existing_file
-from nemo_distloss.models.family import loadable_families
+from nemo_distloss.models.family import LORA_TARGETS, loadable_families
 from nemo_distloss.runs.files import format_in
 from nemo_distloss.runs.recipe import Recipe, recipes
-from nemo_distloss.runs.schema import LORA_TARGETS, Config, Data, Lora, Model, Moe, Parallel
+from nemo_distloss.runs.schema import Config, Data, Lora, Model, Moe, Parallel
 from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")

@@ -31,8 +31,12 @@ def read(tmp_path, content):
         CLEAN.replace("é", "e\\u0301").replace("\\n", "\\r\\n"),
         CLEAN.replace('{"text"', '{"id": [1, {}], " Text"'),
         json.dumps([{"text": "café"}, {"text": "b\nc"}], indent=2),
+        json.dumps([{"text": "café"}, {"text": "b\nc"}]).replace("]", ",\n]").encode("utf-32"),
+        "".join(json.dumps({"text": text}, indent=1) for text in ("café", "b\nc")),
+        "".join(f"\ufeff{line}\u00a0" for line in CLEAN.splitlines()),
+        CLEAN.replace('{"text"', '{"a": [NaN, -Infinity, 1e999], "b": "\\ud83d,]", "b": "\\uDE00", "text"'),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_the_same_records_however_the_file_was_saved(tmp_path, content):
     assert read(tmp_path, content) == ["café", "b\nc"]
@@ -48,9 +52,12 @@ def test_the_same_records_however_the_file_was_saved(tmp_path, content):
         (b'{"text": "a", "TEXT": "b"}', "line 4: 'text' is given twice"),
         (b'{"text": 5}', "line 4: text must be a string"),
         (b'"a"', "line 4: a record must be a JSON object"),
+        (b'[{"text": "a"}]', "line 4: a record must be a JSON object"),
+        (b'{"text": "\\ud83d"}', "line 4: text holds half of a surrogate pair"),
+        (b'{"text": "a\tb"}', "line 4: the record is not valid JSON: Invalid control character"),
         (b'{"text": "' + b"a" * 200 + b'"}', "line 4: the record is longer than the limit of 100"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_what_is_wrong_is_named_by_its_line(tmp_path, monkeypatch, last, message):
     monkeypatch.setattr(module, "MAX_RECORD", 100)
@@ -58,9 +65,10 @@ def test_what_is_wrong_is_named_by_its_line(tmp_path, monkeypatch, last, message
         read(tmp_path, CLEAN.encode() + b"\n" + last)
 
 
-def test_an_array_that_is_cut_off_is_not_taken_for_whole(tmp_path):
-    with pytest.raises(ValueError, match="cut off"):
-        read(tmp_path, '[{"text": "a"}')
+@pytest.mark.parametrize("rest", ["", ",", ' {"text": "b"}]', '] {"text": "b"}', "][]"])
+def test_a_broken_array_is_not_taken_for_whole(tmp_path, rest):
+    with pytest.raises(ValueError, match=r"line 2: the array .* cut off"):
+        read(tmp_path, '[\n{"text": "a"}' + rest)
 
 
 def test_plain_text_loses_nothing(tmp_path):

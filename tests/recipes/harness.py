@@ -1,8 +1,11 @@
 """Runs whole recipes on the ranks that are kept alive between tests."""
 
+import contextlib
+import io
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,26 +23,27 @@ QUICK = (
 
 
 def _train(overrides, refused):
+    """What it said to the person."""
     hand_world_to_lightning()
-    try:
-        if refused is None:
-            return train_rank(overrides, None)
-        with pytest.raises(ValueError, match=refused):
+    expectation = contextlib.nullcontext() if refused is None else pytest.raises(ValueError, match=refused)
+    with expectation, mock.patch.object(_console, "terminal", return_value=io.StringIO()) as terminal:
+        try:
             train_rank(overrides, None)
-    finally:
-        _console.restore()
+        finally:
+            _console.restore()
+    return terminal().getvalue()
 
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def train(ranks, out_dir, overrides="", refused=None):
-    """The run's metrics."""
+def train(ranks, out_dir, overrides="", refused=None, says=False):
+    """The run's metrics, or with `says` what it printed."""
     sizes = "" if "model.source" in overrides else SMALL
     overrides = [*f"{sizes} {QUICK} {overrides}".split(), f"out_dir={out_dir}"]
-    ranks(world_size(load(overrides)), _train, overrides, refused)
-    return None if refused else lines(f"{out_dir}/metrics.jsonl")
+    printed = ranks(world_size(load(overrides)), _train, overrides, refused)[0]
+    return printed if refused or says else lines(f"{out_dir}/metrics.jsonl")
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):

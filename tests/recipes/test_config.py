@@ -38,6 +38,16 @@ from nemo_distloss.runs.recipe import recipes
         ("model.hidden_size=36", r"model.hidden_size = 36 .* 2 \* model.num_attention_heads"),
         ("model=pretrained", "model.source"),
         ("data.path=nowhere.txt", "nowhere.txt does not exist"),
+        ("data.path=nowhere/*.csv", "matches no file"),
+        ("data.format=csv", "data.format needs a data.path"),
+        ("recipe=sft data.path=README.md data.format=text", "data.format, for recipe=sft, must be one of"),
+        ("data.validation_path=README.md data.validation_fraction=0.1", "validation_fraction cannot be set with it"),
+        ("data.path=README.md data.validation_path=README.md", "leaves nothing to train on"),
+        ("model.lora.rank=4", "model.lora is for recipe=dpo and recipe=sft, got recipe=gpt"),
+        ("recipe=sft model.lora.alpha=4", "model.lora needs model.lora.rank"),
+        ("recipe=sft model.lora.rank=3 parallel.tp=2", "model.lora.rank = 3 must be a multiple of parallel.tp"),
+        ("recipe=sft model.lora.rank=4 model.lora.targets=[q_proj]", "must be one of 'linear_qkv', .* got 'q_proj'"),
+        ("recipe=sft model=moe_top2 model.lora.rank=4 model.lora.targets=linear_fc1", "leaves nothing to train"),
     ],
 )
 def test_what_cannot_run_is_refused_by_its_keys(overrides, message):

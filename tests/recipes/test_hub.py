@@ -38,9 +38,14 @@ SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 FAMILIES = {
     "gpt2": {},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "rope_scaling": SCALING},
+    **dict.fromkeys(("qwen2", "mistral"), GROUPED),
+    "qwen3": GROUPED | {"head_dim": 12},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": GROUPED | {"head_dim": 12, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20},
     "granite": {"intermediate_size": 48, "attention_multiplier": 0.7},
     "bert": {"intermediate_size": 48},
 }
@@ -49,7 +54,7 @@ FROZEN = "trainer.lr=1e-30 trainer.max_steps=1"
 
 
 def tiny(folder, family, **options):
-    config = transformers.AutoConfig.for_model(family, **SHAPE, **FAMILIES[family], **options)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | options)
     model = (
         (transformers.AutoModel if family == "bert" else transformers.AutoModelForCausalLM).from_config(config).eval()
     )
@@ -148,9 +153,18 @@ def test_embeddings_are_those_of_sentence_transformers(megatron_ranks, tmp_path)
     texts = [row[key] for key in rows[0] for row in rows]
     expected = source.encode(texts, convert_to_tensor=True, normalize_embeddings=True)
     assert_near(exported.encode(texts, convert_to_tensor=True), expected)
+    assert exported.max_seq_length == source.max_seq_length == 64  # and not the 32 of training
     queries, positives, negatives = expected.split(4)
     scores = 20 * torch.cat([queries @ positives.T, (queries * negatives).sum(1, keepdim=True)], 1)
     assert_near(metrics[0]["loss"], torch.nn.functional.cross_entropy(scores, torch.arange(4)))
+
+
+def test_an_embedding_model_keeps_its_length_in_use(megatron_ranks, tmp_path):
+    tiny(tmp_path / "source", "bert")
+    (tmp_path / "source/sentence_bert_config.json").write_text('{"max_seq_length": 50}')
+    train(megatron_ranks, tmp_path / "run", f"recipe=embedding model.source={tmp_path}/source {FROZEN}")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert SentenceTransformer(str(tmp_path / "out"), device="cpu").max_seq_length == 50
 
 
 def test_recall_is_that_of_sentence_transformers(megatron_ranks, tmp_path):

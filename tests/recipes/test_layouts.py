@@ -22,9 +22,10 @@ from tests.recipes.harness import assert_same_run, lines, train
         ("recipe=bert", ["parallel.dp=2 parallel.tp=2", "parallel.pp=2 parallel.cp=2"]),
         ("recipe=embedding", ["parallel.dp=2 parallel.tp=2 data.micro_batch_size=1", "parallel.pp=2 parallel.cp=2"]),
         ("recipe=dpo", ["parallel.dp=2 parallel.tp=2", "parallel.pp=2 parallel.cp=2 data.packed=true"]),
+        ("recipe=sft data.seq_length=96", ["parallel.dp=2 parallel.pp=2 data.packed=true"]),
         ("recipe=moe model=moe_dropless", ["parallel.dp=2 parallel.ep=2 parallel.tp=2"]),
     ],
-    ids=["llama", "gpt2", "bert", "embedding", "dpo", "moe"],
+    ids=["llama", "gpt2", "bert", "embedding", "dpo", "sft", "moe"],
 )
 def test_layouts_agree(megatron_ranks, tmp_path, recipe, layouts):
     expected = train(megatron_ranks, tmp_path / "one", recipe)
@@ -97,5 +98,8 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
     rows = train(megatron_ranks, tmp_path / "run", data)
     assert rows[0]["loss"] == pytest.approx(math.log(261), 0.01)
     assert lines(tmp_path / "run/validation.jsonl")
+    held_out = f"{data} data.validation_path={tmp_path}/corpus.bin"
+    assert train(megatron_ranks, tmp_path / "both", held_out)
+    assert lines(tmp_path / "both/validation.jsonl")[0]["val_loss"] < math.log(261) + 0.1
     np.zeros(5000, np.int32).tofile(tmp_path / "corpus.bin")
     train(megatron_ranks, tmp_path / "run", data, refused="the tokenised data differ")

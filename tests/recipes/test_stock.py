@@ -20,11 +20,11 @@ from nemo_run.cli.lazy import LazyEntrypoint
 import nemo_distloss.recipes.factories  # noqa: F401  (which registers them)
 from examples import slurm
 from examples.focal_loss import FocalLoss
-from nemo_distloss import DistLoss
+from nemo_distloss import DistLoss, _console
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.losses import BlendLoss
 from tests.nemo.harness import hand_world_to_lightning
-from tests.recipes.harness import assert_names_only_what_is_stored
+from tests.recipes.harness import QUICK, SMALL, assert_names_only_what_is_stored
 
 README = Path(__file__).parents[2] / "README.md"
 SHRUNK = (
@@ -99,11 +99,12 @@ def test_an_override_can_take_the_loss_away():
     assert recipe.trainer.callbacks[0].loss is None
 
 
-def finetune(folder):
-    checkpoint = next(folder.glob("**/*-last"))
-    words = f"{SHRUNK} trainer.callbacks+=[distloss] resume.restore_config.path={checkpoint} log.log_dir={folder}/lora"
+def finetune(folder, packed):
+    checkpoint = next(folder.glob("default/**/*-last"))
+    paths = f"resume.restore_config.path={checkpoint} log.log_dir={folder}/lora{packed}"
+    words = f"{SHRUNK} trainer.callbacks+=[distloss] {paths}"
     recipe = parsed(llm.finetune, "distloss_cpu(recipe=llama3_8b)", words)
-    packing = run.Config(llm.gpt.data.packed_sequence.PackedSequenceSpecs, packed_sequence_size=32)
+    packing = run.Config(llm.gpt.data.packed_sequence.PackedSequenceSpecs, packed_sequence_size=32) if packed else None
     recipe.data = run.Config(
         llm.FineTuningDataModule, folder, 32, run.Config(Tokenizer), 1, 4, num_workers=0, packed_sequence_specs=packing
     )
@@ -116,7 +117,7 @@ def with_printed_text(function, *args):
         return function(*args), printed.getvalue()
 
 
-def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
+def test_llama_and_then_lora_with_nemos_own_data(megatron_ranks, tmp_path):
     words = "trainer.callbacks+=distloss(schedule=chunk,chunk_size=8)"
     logged, printed = megatron_ranks(1, with_printed_text, pretrain, "llama3_8b_16k", words, tmp_path)[0]
     assert printed.count("The fused head uses schedule='chunk'") == 1
@@ -124,10 +125,24 @@ def test_llama_and_then_lora_on_packed_sequences(megatron_ranks, tmp_path):
     for name in ("training", "validation"):
         rows = (json.dumps({"input": f"{n}+{n}=", "output": str(2 * n)}) for n in range(60))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(rows) + "\n")
-    logged = megatron_ranks(1, finetune, tmp_path)[0]
-    assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
-    assert logged["grad_norm"] > 0
-    assert_names_only_what_is_stored(next(tmp_path.glob("lora/**/*-last")))
+    for packed in (True, False):
+        logged = megatron_ranks(1, finetune, tmp_path, packed)[0]
+        assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
+        assert logged["grad_norm"] > 0
+        assert_names_only_what_is_stored(next(tmp_path.glob(f"lora{packed}/**/*-last")))
+
+
+def sft_under(task, folder):
+    overrides = f"{SMALL} {QUICK} data.seq_length=96 model.lora.rank=2 out_dir={folder}"
+    try:
+        return finish(parsed(getattr(llm, task), f"distloss_sft(overrides='{overrides}')", ""))
+    finally:
+        _console.restore()
+
+
+def test_sft_is_the_same_under_pretrain_and_finetune(megatron_ranks, tmp_path):
+    first, second = (megatron_ranks(1, sft_under, task, tmp_path / task)[0] for task in ("pretrain", "finetune"))
+    assert first["lm_loss"] == second["lm_loss"] == pytest.approx(math.log(261), 0.05)
 
 
 def stored_loss(folder):

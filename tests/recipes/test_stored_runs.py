@@ -42,6 +42,32 @@ def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe,
     assert_names_only_what_is_stored(tmp_path / "run/checkpoints/step=3-last")
 
 
+@pytest.mark.parametrize(("recipe", "data"), [("dpo", "marked-pairs.jsonl"), ("gpt", "text.csv")])
+def test_a_stored_run_keeps_its_tokens_its_rate_and_its_rotary_base(megatron_ranks, tmp_path, recipe, data):
+    """A new run would differ in all three. It is resumed twice, so that the record that we write is read too."""
+    name = f"{recipe}-from-source"
+    shutil.copytree(FIXTURES / name, tmp_path / "run")
+    overrides = f"recipe={recipe} model.source=tests/fixtures/source data.path={FIXTURES / data}"
+    for steps in (3, 4):
+        rows = train(megatron_ranks, tmp_path / "run", f"{overrides} trainer.max_steps={steps}")
+    assert_same_run(rows, lines(FIXTURES / f"{name}-4-steps.jsonl"))
+    assert [row["lr"] for row in rows] == [2e-3] * 4
+
+    shutil.copy(FIXTURES / name / "run.json", tmp_path / "run")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert (config.rope_theta, config.eos_token_id, hasattr(config, "rope_parameters")) == (10000, [2, 3], False)
+
+
+def test_a_setting_that_the_release_did_not_record_still_stops_an_export(tmp_path, capsys):
+    run = shutil.copytree(FIXTURES / "gpt", tmp_path / "run")
+    Tokenizer().tokenizer.save_pretrained(run / "tokenizer")
+    described = run / "checkpoints/step=1-last/context/model.yaml"
+    described.write_text(described.read_text().replace("softmax_scale: null", "softmax_scale: 0.25"))
+    assert main(["export", str(run), str(tmp_path / "out")]) == 1
+    assert "has no softmax_scale=0.25" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("recipe", "architecture"), EXPORTED_AS.items())
 def test_a_stored_run_exports(tmp_path, recipe, architecture):
     run = shutil.copytree(FIXTURES / recipe, tmp_path / "run")
@@ -58,7 +84,7 @@ OTHER_RELEASED_NAMES = (
     "losses.dpo.PreferenceLoss losses.masked_token.MaskedTokenLoss losses.retrieval.RankingLoss "
     "losses.preference.preference_losses losses.ranking.in_batch_losses megatron.moe.MegatronMoe "
     "nemo.reductions.HardNegativeRankingLoss nemo.reductions.LossReduction recipes.runtime.folder.Resume "
-    "recipes.runtime.folder.RunFolder"
+    "recipes.runtime.folder.RunFolder recipes.runtime.folder.RunRecord"
 )
 
 
