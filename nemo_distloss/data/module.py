@@ -209,6 +209,9 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         strategy = getattr(self.trainer, "strategy", None)
         if strategy is None:
             return length
+        # Two interleaved stages are each other's next and previous, and Megatron then swaps the shapes that they send.
+        if strategy.pipeline_model_parallel_size == 2 and strategy.virtual_pipeline_model_parallel_size:
+            length = self.seq_length
         tp = strategy.tensor_model_parallel_size if strategy.sequence_parallel else 1
         return round_up(length, zigzag_multiple(strategy.context_parallel_size) * tp)
 

@@ -22,7 +22,10 @@ from tests.recipes.harness import assert_same_run, lines, train
         ("recipe=bert", ["parallel.dp=2 parallel.tp=2", "parallel.pp=2 parallel.cp=2"]),
         ("recipe=embedding", ["parallel.dp=2 parallel.tp=2 data.micro_batch_size=1", "parallel.pp=2 parallel.cp=2"]),
         ("recipe=dpo", ["parallel.dp=2 parallel.tp=2", "parallel.pp=2 parallel.cp=2 data.packed=true"]),
-        ("recipe=sft data.seq_length=96", ["parallel.dp=2 parallel.pp=2 data.packed=true"]),
+        (
+            "recipe=sft data.seq_length=96 model.num_layers=4",
+            ["parallel.dp=2 parallel.pp=2 data.packed=true", "parallel.pp=2 parallel.vp=2 data.packed=true"],
+        ),
         ("recipe=moe model=moe_dropless", ["parallel.dp=2 parallel.ep=2 parallel.tp=2"]),
     ],
     ids=["llama", "gpt2", "bert", "embedding", "dpo", "sft", "moe"],
