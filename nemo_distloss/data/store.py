@@ -42,7 +42,7 @@ def _write(folder: Path, sequences: Iterable[Ids], findings: Findings, source: s
         offsets.write(np.int64(0).tobytes())
         for sequence in sequences:
             for part in sequence if isinstance(sequence, Iterator) else [sequence]:
-                content = part.astype(np.int32).tobytes()
+                content = np.ascontiguousarray(part, np.int32).data
                 tokens.write(content)
                 digest.update(content)
                 end += len(part)
