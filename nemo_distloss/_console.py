@@ -52,7 +52,7 @@ def progress(items: Any, title: str, **options: Any) -> Any:
     """A progress bar, which appears once the work has taken a moment. NeMo brings tqdm."""
     from tqdm import tqdm
 
-    pace = 0.2 if terminal().isatty() else 30
+    pace = 0.2 if terminal().isatty() else 10
     options = {"disable": not is_first_rank(), "mininterval": pace, "maxinterval": 60, "delay": 1} | options
     return tqdm(items, title, file=terminal(), leave=False, **options)
 

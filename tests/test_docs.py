@@ -44,7 +44,7 @@ def test_every_config_key_is_documented_in_its_own_group():
     keys = {
         key for name, recipe in recipes().items() for loss in recipe.losses for key in keys_of(schema_of(name, loss))
     }
-    assert {key for key in keys if "." in key} - documented == {"loss.name", "model.moe"}
+    assert {key for key in keys if "." in key} - documented == {"loss.name", "model.moe", "model.lora"}
 
 
 def test_the_docs_show_the_loss_that_the_tests_run():

@@ -79,7 +79,7 @@ class TextData(_Corpus):
                 yield self._document(tokenizer.encode_joined(blocks(file.path)), ends=file is not files[-1])
         else:
             for batch in _batches(map(tokenizer.without_trailing_space, self.documents(files, findings))):
-                yield from (self._document(iter([ids])) for ids in tokenizer.encode(batch))
+                yield from map(self._document, tokenizer.encode_in_parts(batch))
 
     def samples_in(self, store: Store) -> int:
         return -(-(len(store.tokens) - 1) // self.seq_length)

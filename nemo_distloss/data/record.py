@@ -77,8 +77,10 @@ class Record:
     def require(self, *keys: str) -> Any:
         if (value := self.get(*keys)) is not None:
             return value
-        if self.cells and any(key in self.fields for key in keys):
-            return ""
+        if present := [key for key in keys if key in self.fields]:
+            if self.cells:
+                return ""
+            raise self.error(f"{present[0]!r} is null")
         raise self.error(f"there is no {' or '.join(map(repr, keys))}; the keys are {sorted(self.fields)}")
 
     def text(self, value: Any, name: str) -> str:

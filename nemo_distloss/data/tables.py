@@ -47,7 +47,8 @@ def csv_records(path: Path, columns: Collection[str], usual_separator: str) -> I
     else:
         raise ValueError(f"{path} has no header: none of its first lines has a column {' or '.join(columns)}")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    rows = csv.reader(chain([line], lines), delimiter=separator, strict=True)
+    is_spaced = 0 < line.count(separator) == line.count(f"{separator} ")
+    rows = csv.reader(chain([line], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     place = Record({}, str(path), above + 1)
     header = None
     try:

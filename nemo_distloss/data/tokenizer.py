@@ -8,6 +8,7 @@ import string
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -127,18 +128,21 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
             return (tokens.ids for tokens in long_text.tokens_of(self.tokenizer, blocks))
         return (self.encode([block])[0] for block in blocks)
 
-    def _encode_long(self, text: str, markers: bool) -> np.ndarray:
+    def _long_parts(self, text: str, markers: bool) -> Iterator[np.ndarray]:
         before, after = self.markers if markers else ([], [])
-        return np.concatenate([np.array(before, np.int32), *self.encode_joined([text]), np.array(after, np.int32)])
+        return chain([np.array(before, np.int32)], self.encode_joined([text]), [np.array(after, np.int32)])
 
-    def encode(self, texts: list[str], markers: bool = False) -> list[np.ndarray]:
-        """With ``markers``, each text gets what the tokenizer puts around one."""
+    def encode_in_parts(self, texts: list[str], markers: bool = False) -> Iterator[Iterator[np.ndarray]]:
+        """The ids of each text. A long one's come a part at a time."""
         limit = long_text.WINDOW if self.tokenizer.is_fast else math.inf
         short = [text for text in texts if len(text) <= limit]
         ids = iter(self.tokenizer(short, add_special_tokens=markers, verbose=False)["input_ids"] if short else [])
-        return [
-            np.array(next(ids), np.int32) if len(text) <= limit else self._encode_long(text, markers) for text in texts
-        ]
+        for text in texts:
+            yield iter([np.array(next(ids), np.int32)]) if len(text) <= limit else self._long_parts(text, markers)
+
+    def encode(self, texts: list[str], markers: bool = False) -> list[np.ndarray]:
+        """With ``markers``, each text gets what the tokenizer puts around one."""
+        return [np.concatenate(list(parts)) for parts in self.encode_in_parts(texts, markers)]
 
     def text_to_ids(self, text: str) -> list[int]:
         return self.encode([text])[0].tolist()

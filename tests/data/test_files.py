@@ -102,6 +102,14 @@ def test_the_same_records_in_any_form(tmp_path, kind, name):
     assert loaded(kind, tmp_path / name).identity == loaded(kind, tmp_path / "clean.jsonl").identity
 
 
+def test_the_header_shows_whether_spaces_follow_the_separator(tmp_path):
+    (tmp_path / "typed.csv").write_text('id, text\n1, "a, b"\n2, c\n')
+    (tmp_path / "saved.csv").write_text("id,text\n1, a\n")
+    for name, texts in {"typed.csv": ["a, b", "c"], "saved.csv": [" a"]}.items():
+        (file,) = data_files(str(tmp_path / name), None, False)
+        assert [record.get("text") for record in file.records(["text"])] == texts
+
+
 def test_a_glob_and_a_format_for_names_that_say_nothing(tmp_path):
     records = RECORDS[TextData]
     (tmp_path / "clean.jsonl").write_bytes(jsonl(records))

@@ -117,7 +117,7 @@ def test_truncation_is_reported_and_references_are_read(tmp_path):
     ("change", "message"),
     [
         ({"chosen": " "}, "'chosen' is empty"),
-        ({"rejected": None}, "there is no 'rejected'"),
+        ({"rejected": None}, "'rejected' is null"),
         ({"chosen": [USER]}, ".*one message by the assistant"),
         ({"chosen": [USER, YES], "rejected": [USER, NO]}, "the answers start with a prompt of their own"),
         ({"system": "Be long.", "prompt": [SYSTEM, USER]}, "'system' differs"),
