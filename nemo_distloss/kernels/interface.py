@@ -7,8 +7,8 @@ With ``x`` a row of the shard::
 
 ``row_stats`` fills these columns, over the first ``valid`` entries of the row::
 
-    MAX  m       SUM_EXP  sum(e)        TARGET  u at the label, 0 if another shard has it
-    SUM  sum(u)  SUM_ED   sum(e * d)    ARGMAX  the first vocabulary id at which x is largest
+    MAX  m                  SUM_EXP  sum(e)        TARGET  u at the label, 0 if another shard has it
+    SUM  sum(u * SUM_UNIT)  SUM_ED   sum(e * d)    ARGMAX  the first vocabulary id at which x is largest
 
 The last three are 0 unless asked for. A row without a finite entry has m = -inf and e = 0.
 
@@ -42,6 +42,7 @@ MAX, SUM_EXP, TARGET, SUM, SUM_ED, ARGMAX = range(6)
 NUM_STATS = 6
 NUM_FACTORS = 5
 MAX_VOCABULARY = 2**24  # ids travel with the statistics, and fp32 holds integers exactly up to here
+SUM_UNIT = 1 / MAX_VOCABULARY  # keeps a sum of logits at finfo.min finite, and as a power of two loses no digit
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
 
 

@@ -22,6 +22,7 @@ namespace {
 
 enum { kMax, kSumExp, kTarget, kSum, kSumED, kArgmax, kNumStats };
 constexpr int kNumFactors = 5;
+constexpr float kSumUnit = 0x1p-24f;
 constexpr int64_t kBlock = 2048;  // read twice, for its maximum and its sums, while it is in L1
 
 template <class Element>
@@ -76,7 +77,7 @@ void stats_of_row(const Problem& p, int64_t row) {
     const auto add = [=](auto v, auto& exps, auto& values, auto& products) {
       const auto u = capped(v), t = (u - shift) * to_log2, e = exp2_of(t);
       exps += e;
-      if constexpr (kExtras) values += u, products += e * at_least(t, decltype(t){} - 2000);
+      if constexpr (kExtras) values += u * kSumUnit, products += e * at_least(t, decltype(t){} - 2000);
     };
     Real exps = 0, values = 0, products = 0;
     if constexpr (M::kVectorised) {

@@ -12,6 +12,7 @@ from nemo_distloss.kernels.interface import (
     SUM,
     SUM_ED,
     SUM_EXP,
+    SUM_UNIT,
     TARGET,
     RowSpec,
     block_elements,
@@ -59,7 +60,7 @@ def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
         out[..., SUM_EXP] = e.sum(-1)
         out[..., TARGET] = torch.where(here[block], u.gather(-1, column[block]), 0)[..., 0]
         if spec.with_sum:
-            out[..., SUM] = u.sum(-1)
+            out[..., SUM] = (u * SUM_UNIT).sum(-1)
         if spec.with_entropy:
             out[..., SUM_ED] = d.masked_fill_(e == 0, 0).mul_(e).sum(-1)
         if spec.with_argmax:
@@ -92,7 +93,7 @@ def finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple
     # Subtracting the maximum first keeps the digits that large logits would otherwise round away.
     log_prob = (stats[:, TARGET] - maximum) * scale - log_sum
     log_sum_exp = maximum * scale + log_sum
-    mean_log_prob = (stats[:, SUM] / size - maximum) * scale - log_sum
+    mean_log_prob = (stats[:, SUM] / (size * SUM_UNIT) - maximum) * scale - log_sum
     entropy = log_sum - stats[:, SUM_ED] / sum_exp
     argmax = stats[:, ARGMAX].long().masked_fill_(ignored, -1)
     return stats, log_prob, log_sum_exp, mean_log_prob, entropy, argmax

@@ -14,12 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_distloss.kernels.interface import NUM_STATS, RowSpec, stat_dtype
+from nemo_distloss.kernels.interface import NUM_STATS, SUM_UNIT, RowSpec, stat_dtype
 from nemo_distloss.kernels.triton_common import block_size, cut_rows, on_device_of, tanh, warps_for
 from nemo_distloss.kernels.triton_divergence import divergence_grad, divergence_sums
 from nemo_distloss.kernels.triton_summary import finish_rows, grad_factors
 
 __all__ = ["divergence_grad", "divergence_sums", "finish_rows", "grad_factors", "row_grad", "row_stats"]
+
+_SUM_UNIT = tl.constexpr(SUM_UNIT)
 
 
 @triton.jit
@@ -82,7 +84,7 @@ def stats_kernel(
             sum_ed = weight * (sum_ed + tl.where(weight == 0, 0.0, moved) * sum_exp)
             sum_ed += e * tl.where(e == 0, 0.0, d)
         if WITH_SUM:
-            total += tl.where(inside, u, 0.0)
+            total += tl.where(inside, u * _SUM_UNIT, 0.0)
         sum_exp = sum_exp * weight + e
         maximum = raised
         block += 1

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_distloss.kernels.interface import NUM_FACTORS, empty_finished_rows
+from nemo_distloss.kernels.interface import NUM_FACTORS, SUM_UNIT, empty_finished_rows
 from nemo_distloss.kernels.triton_common import on_device_of
 
 _ROWS = 128  # for each program
+_SUM_UNIT = tl.constexpr(SUM_UNIT)
 
 
 @triton.jit(do_not_specialize=["rows", "num_parts", "part_stride", "size"])
@@ -72,7 +73,7 @@ def finish_kernel(
     log_sum = tl.log(sum_exp)
     tl.store(log_prob + row, (target - maximum) * SCALE - log_sum, mask=inside)
     tl.store(log_sum_exp + row, maximum * SCALE + log_sum, mask=inside)
-    tl.store(mean_log_prob + row, (total / size - maximum) * SCALE - log_sum, mask=inside)
+    tl.store(mean_log_prob + row, (total / (size * _SUM_UNIT) - maximum) * SCALE - log_sum, mask=inside)
     tl.store(entropy + row, log_sum - sum_ed / sum_exp, mask=inside)
     tl.store(argmax + row, tl.where(counts, best.to(tl.int64), -1), mask=inside)
 

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -23,6 +23,17 @@ def _number(name: str, value: Any) -> float:
     return value
 
 
+def _without_repeats(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """By keys in lower case. ``json`` and ``dict`` would keep the last of two."""
+    found: dict[str, Any] = {}
+    for spelling, value in entries:
+        key = spelling.strip().lower()
+        if key in found and (_BIN.fullmatch(key) or found[key] != value):
+            raise ValueError(f"the histogram has {key!r} twice")
+        found[key] = value
+    return found
+
+
 class ScoreHistogram:
     """The share of samples in a score's bin, and 0 outside every bin.
 
@@ -34,12 +45,12 @@ class ScoreHistogram:
     def __init__(self, histogram: Mapping[str, Any]) -> None:
         if not isinstance(histogram, Mapping):
             raise TypeError(f"the histogram must be a JSON object, got a {type(histogram).__name__}")
-        entries = [(key.strip().lower(), value) for key, value in histogram.items()]
-        width, total = (_number(name, dict(entries).get(name)) for name in ("bin_width", "total_num"))
+        entries = _without_repeats(histogram.items())
+        width, total = (_number(name, entries.get(name)) for name in ("bin_width", "total_num"))
         if not (width and total):
             raise ValueError(f"bin_width and total_num must be positive, got {width} and {total}")
         bins = []
-        for key, count in entries:
+        for key, count in entries.items():
             if match := _BIN.fullmatch(key):
                 low, high = map(float, match.groups())
                 if not math.isclose(high - low, width, rel_tol=1e-6):
@@ -50,7 +61,8 @@ class ScoreHistogram:
         bins.sort()
         for (low, high, _), (next_low, next_high, _) in pairwise(bins):
             if next_low < high - _SLACK * width:
-                raise ValueError(f"the bins {low}-{high} and {next_low}-{next_high} overlap")
+                same = ": they are the same interval" * (next_low <= low + _SLACK * width)
+                raise ValueError(f"the bins {low}-{high} and {next_low}-{next_high} overlap{same}")
         if sum(share for *_, share in bins) > 1 + 1e-9:
             raise ValueError(f"the histogram's counts add up to more than total_num = {total}")
         self._slack = _SLACK * width
@@ -59,7 +71,7 @@ class ScoreHistogram:
     @classmethod
     def from_json(cls, path: str | PathLike[str]) -> "ScoreHistogram":
         try:
-            return cls(json.loads(Path(path).read_bytes()))
+            return cls(json.loads(Path(path).read_bytes(), object_pairs_hook=_without_repeats))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path}: {error}") from None
 

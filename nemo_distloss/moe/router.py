@@ -125,6 +125,7 @@ class TopKRouter(nn.Module):
         counts = count_choices(experts, num_experts)
         factor = self.capacity_factor_train if self.training else self.capacity_factor_eval
         if factor is not None:
+            factor = min(factor, 2 * num_experts)  # which seats every choice, and cannot overflow
             capacity = self._capacity(factor, counts[:-1].sum(), num_experts)
             experts = self._seat(experts, self._queue(weights, chosen_scores), counts, capacity)
         return Routing(experts, weights * self.scale, probs, counts[:-1])

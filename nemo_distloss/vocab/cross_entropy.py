@@ -170,13 +170,13 @@ def dist_cross_entropy(
         weights = torch.where(weights != 0, token_weights.roll(-1, 1).to(head.dtype), 0)
 
     positions = local_positions(length, rank_in(group), ranks, logits.device, layout, cu_seqlens)
-    local_sum = head.cross_entropy(
+    local_share = head.cross_entropy(
         targets[:, positions],
         ignore_index=ignore_index,
         reduction="sum",
-        token_weights=weights[:, positions],
+        token_weights=weights[:, positions] / as_divisor(weights.sum()),  # a sum may overflow where the mean does not
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         softcap=softcap,
     )
-    return scale_grad(sum_over(local_sum / as_divisor(weights.sum()), group), factor)
+    return scale_grad(sum_over(local_share, group), factor)

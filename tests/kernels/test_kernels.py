@@ -99,6 +99,23 @@ def test_minus_infinity_has_probability_zero_unless_it_is_capped(softcap):
     assert dl.cross_entropy(logits, labels, label_smoothing=0.1, softcap=softcap).isinf() == (softcap is None)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_smoothing_over_logits_at_the_lowest_number_is_finite(dtype):
+    values, labels = torch.randn(1, 40, 300, dtype=dtype), torch.randint(100, (1, 40))
+    values[..., 100:] = torch.finfo(dtype).min
+    logits, whole = leaf(values), leaf(values, torch.float64)
+    log_probs = whole[0, :-1].log_softmax(-1)
+    losses = -0.9 * log_probs[range(39), labels[0, 1:]] - 0.1 * (log_probs / 300).sum(-1)
+    expected = (losses / 39).sum()
+    expected.backward()
+    for loss in (
+        dl.cross_entropy(logits[:, :-1], labels[:, 1:], label_smoothing=0.1),
+        dl.dist_cross_entropy(logits, labels, label_smoothing=0.1),
+    ):
+        assert loss.item() == pytest.approx(expected.item(), 1e-5)
+        assert_near(torch.autograd.grad(loss, logits)[0], whole.grad, TOLERANCE[dtype])
+
+
 def test_large_logits_keep_their_digits():
     logits, labels = leaf(torch.randn(2, 300) + 1e4), torch.tensor([1, 2])
     whole = leaf(logits, torch.float64)

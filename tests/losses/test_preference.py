@@ -117,7 +117,9 @@ def test_histogram_bins_are_matched_by_value(tmp_path):
     [
         ({"total_num": None}, "total_num"),
         ({"0-2": 1}, "wide"),
-        ({"0.0-1.0": 1}, "overlap"),
+        ({"0.5-1.5": 1}, "overlap$"),
+        ({"0.0-1.0": 1}, "same interval"),
+        ({"Total_Num": 6}, "'total_num' twice"),
         ({"1,0-2,0": 1}, "not a bin"),
         ({"1-2": 9}, "more than"),
     ],
@@ -125,6 +127,12 @@ def test_histogram_bins_are_matched_by_value(tmp_path):
 def test_a_bad_histogram_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         ScoreHistogram({"bin_width": 1, "total_num": 5, "0-1": 2, **change})
+
+
+def test_a_file_may_not_count_a_bin_twice(tmp_path):
+    (tmp_path / "scores.json").write_text('{"bin_width": 1, "total_num": 5, "0-1": 2, "0-1": 2}')
+    with pytest.raises(ValueError, match=r"scores\.json: the histogram has '0-1' twice"):
+        ScoreHistogram.from_json(tmp_path / "scores.json")
 
 
 def test_a_pair_with_an_empty_answer_counts_nowhere():

@@ -180,6 +180,11 @@ def test_capacity(tokens, training, seats):
     assert (experts[:, 0] == 0).nonzero()[:, 0].tolist() == list(range(5, 5 + seats))
 
 
+@pytest.mark.parametrize("factor", [1e18, 1e30, 1e308])
+def test_a_huge_capacity_drops_nothing(factor):
+    assert not Top1Router(capacity_factor_train=factor)(torch.eye(4)[:1].repeat(50, 1)).experts.any()
+
+
 def test_drop_policies():
     logits = torch.eye(4)[:1] * torch.arange(1.0, 13)[:, None] / 4
     kept = {policy: Top1Router(select_policy=policy)(logits).experts[:, 0] == 0 for policy in ("score", "random")}
