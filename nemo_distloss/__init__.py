@@ -6,6 +6,7 @@ Importing this package needs torch alone. The NeMo names load NeMo on first use.
 import importlib
 from typing import Any
 
+from nemo_distloss import _quiet as _quiet  # first, before torch is imported
 from nemo_distloss import stored as stored  # from here on, what older checkpoints name can be imported
 from nemo_distloss.vocab.cross_entropy import cross_entropy, dist_cross_entropy, linear_cross_entropy
 from nemo_distloss.vocab.divergence import divergence, linear_divergence

@@ -3,8 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -23,7 +22,8 @@ def _is_first_of_stage() -> bool:
 
 def note(message: str) -> None:
     """Print a line from the library, on this rank. NeMo and Megatron would drop a log line of INFO."""
-    print(message, file=terminal(), flush=True)
+    with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and the run has yet to save
+        print(message, file=terminal(), flush=True)
 
 
 def warn(message: str, on_this_rank: bool = False) -> None:
@@ -31,7 +31,7 @@ def warn(message: str, on_this_rank: bool = False) -> None:
     if on_this_rank or _is_first_of_stage():
         _logger.warning(message)
         if _terminal:
-            print(message, file=terminal(), flush=True)
+            note(message)
 
 
 def terminal() -> TextIO:
@@ -45,7 +45,7 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Print a line of a run's own, on the first rank."""
     if is_first_rank():
-        print(message, file=terminal(), flush=True)
+        note(message)
 
 
 def progress(items: Any, title: str, **options: Any) -> Any:
@@ -69,18 +69,9 @@ def divert(log: Path) -> None:
         os.dup2(file.fileno(), 2)
 
 
-@contextmanager
-def restored_on_error() -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        restore()
-        raise
-
-
 def restore() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     while _terminal:
-        with _terminal.pop() as stream:
+        with suppress(BrokenPipeError), _terminal.pop() as stream:
             os.dup2(stream.fileno(), len(_terminal) + 1)

@@ -20,6 +20,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
 from nemo_distloss.cpu.recipe import on_cpu
+from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.runs.assemble import assemble
@@ -29,8 +30,7 @@ from nemo_distloss.runs.schema import Config
 from nemo_distloss.vocab.plan import HeadOptions
 
 
-def build(config: Config) -> run.Partial:
-    recipe = assemble(config)
+def for_this_machine(recipe: run.Partial, config: Config) -> run.Partial:
     accelerator = config.trainer.accelerator
     if accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available()):
         return recipe
@@ -39,6 +39,10 @@ def build(config: Config) -> run.Partial:
             "without a GPU the distributed optimizer cannot be saved: set trainer.distributed_optimizer=false"
         )
     return on_cpu(recipe)
+
+
+def build(config: Config) -> run.Partial:
+    return for_this_machine(assemble(config), config)
 
 
 def _factory(name: str, summary: str, task: Callable[..., object]) -> Callable[..., run.Partial]:
@@ -117,6 +121,8 @@ def _stock(name: str, task: str) -> run.Partial:
         raise ValueError(f"NeMo has no {task} recipe named {name!r}") from None
     recipe = on_cpu(factory())
     recipe.trainer.devices = recipe.trainer.num_nodes = 1
+    if fdl.get_callable(recipe.data) is llm.MockDataModule and recipe.data.tokenizer is None:
+        recipe.data.tokenizer = run.Config(Tokenizer, size=50257)  # it would download GPT-2's, only to learn that size
     strategy = recipe.trainer.strategy
     for kind in ("tensor_model", "pipeline_model", "context", "expert_model"):
         setattr(strategy, f"{kind}_parallel_size", 1)

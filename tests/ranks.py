@@ -50,7 +50,8 @@ def _serve(rank, pipe, environment):
             timeout = timedelta(seconds=120)
             dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
             result = function(*args, **kwargs)
-            dist.barrier()
+            if dist.is_initialized():  # a run may be refused before it has made its world
+                dist.barrier()
             _clean_up()
             pipe.send_bytes(pickle.dumps((True, result)))
         except BaseException:

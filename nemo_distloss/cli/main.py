@@ -1,4 +1,4 @@
-"""``nemo-distloss train | check | bench | export``. Each command imports what it needs when it runs."""
+"""``nemo-distloss train | eval | check | bench | export``. Each command imports what it needs when it runs."""
 
 import argparse
 import importlib
@@ -6,20 +6,32 @@ import sys
 from collections.abc import Sequence
 
 from nemo_distloss import __version__
+from nemo_distloss.cli.help import EVAL_HELP, Parser, train_help
 
 # What a person can put right. Anything else is a fault of ours or of a library, and keeps its traceback.
 USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
 
 
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.add_argument("run", metavar="RUN", help="a run's out_dir, or a checkpoint in it")
+    command.add_argument("--checkpoint", metavar="WHICH", help="last (the default), best, or the step of a kept one")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="nemo-distloss", description="Exact losses for Megatron-Core and NeMo 2.")
+    parser = Parser(prog="nemo-distloss", description="Exact losses for Megatron-Core and NeMo 2.", more=train_help)
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command")
 
-    train = commands.add_parser("train", help="run a recipe; the same command resumes it")
+    train = commands.add_parser("train", help="run a recipe; the same command resumes it", more=train_help)
     train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as recipe=moe parallel.dp=2 out_dir=DIR")
     train.add_argument("--config", metavar="FILE", help="a YAML file with the same keys, and Hydra's defaults list")
     train.add_argument("--print-config", action="store_true", help="print every key's value, and stop")
+
+    evaluate = commands.add_parser(
+        "eval", help="score a run on its held-out data, or on a file", more=lambda: EVAL_HELP
+    )
+    _add_run(evaluate)
+    evaluate.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.path=FILE parallel.tp=2")
 
     check = commands.add_parser("check", help="compare the ops and losses with the dense fp64 formula at a layout")
     for name in ("tp", "cp", "pp", "ep"):
@@ -37,15 +49,16 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--plot", metavar="FILE.png", help="draw time and memory")
 
     export = commands.add_parser("export", help="write a run's model as a folder for transformers")
-    export.add_argument("run", metavar="OUT_DIR", help="the run's out_dir")
+    _add_run(export)
     export.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    export.add_argument("--trust-checkpoint", action="store_true", help="let the checkpoint run code")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser, arguments = _parser(), list(sys.argv[1:] if arguments is None else arguments)
     options, rest = parser.parse_known_args(arguments)
-    if options.command == "train":  # overrides may stand on both sides of a flag
+    if options.command in ("train", "eval"):  # overrides may stand on both sides of a flag
         options.overrides += [word for word in rest if not word.startswith("-")]
         rest = [word for word in rest if word.startswith("-")]
     if rest:

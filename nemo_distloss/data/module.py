@@ -26,7 +26,7 @@ from nemo_distloss.data.store import Ids, Store, cached
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.distributed.sequence import zigzag_multiple
 
-_CACHE_VERSION = 2  # raise it when the same file would be tokenised differently
+_CACHE_VERSION = 3  # raise it when the same file would be tokenised differently
 
 
 class _Samples(Dataset[Any]):
@@ -150,7 +150,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
             held = min(self.max_validation_samples, self.samples_in(self.stores[1]))
             return np.arange(count), count + np.arange(held)
         held = min(self.max_validation_samples, int(np.ceil(count * self.validation_fraction)))
-        order = np.arange(count) if self.reads_prose else np.random.default_rng(0).permutation(count)
+        order = np.arange(count) if self.reads_prose or held == count else np.random.default_rng(0).permutation(count)
         return order[: count - held], order[count - held :]
 
     def setup(self, stage: str) -> None:
@@ -158,14 +158,17 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         self.stores = [self.store, self._stored(self.validation_path)] if self.validation_path else [self.store]
         self.training, held_out = self._split()
         self.held_out = held_out.tolist()
-        if not len(self.training):
+        if not len(self.training) and stage != "validate":
             raise ValueError(
                 f"{self.path} gives {self.samples_in(self.store)} samples, which leaves none to train on; "
                 "add data, or lower data.seq_length or data.validation_fraction"
             )
+        if not self.held_out and stage == "validate":
+            raise ValueError(f"{self.validation_path or self.path} gives no samples")
         if not self.held_out and self.trainer is not None:
             self.trainer.limit_val_batches = 0
         counts = f"{len(self.training):,} samples to train on and {len(self.held_out):,} held out"
+        counts = f"{len(self.held_out):,} samples to score" if stage == "validate" else counts
         say(f"Data: {self.path or 'the default'}, {counts}.")
         for note in self.store.notes:
             say(note)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,9 +11,20 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from nemo_distloss._console import note
 from nemo_distloss.data.findings import Chat, Findings
 
 Ids = np.ndarray | Iterator[np.ndarray]  # a sequence, whole or in parts
+_FILES = ("tokens.bin", "offsets.bin")
+
+
+def fingerprint(path: Path) -> str:
+    """The size, and a hash of both ends: a corpus is too large to read whole at each start."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(2**20)
+        file.seek(max(0, size - 2**20))
+        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
 
 
 class Store:
@@ -48,19 +60,34 @@ def _write(folder: Path, sequences: Iterable[Ids], findings: Findings, source: s
                 end += len(part)
             offsets.write(np.int64(end).tobytes())
             digest.update(np.int64(end).tobytes())
+        for file in (tokens, offsets):  # or a crash could leave holes in the middle
+            file.flush()
+            os.fsync(file.fileno())
     if not end:
         raise ValueError(f"{source} holds no data")
     about = {"source": source, "digest": digest.hexdigest(), "notes": findings.notes(), "chat": findings.chat}
-    (folder / "about.json").write_text(json.dumps(about))
+    (folder / "about.json").write_text(json.dumps(about | {"files": [fingerprint(folder / name) for name in _FILES]}))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / "about.json").read_bytes())["files"] == [
+            fingerprint(folder / name) for name in _FILES
+        ]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
 
 
 def cached(cache: Path, key: Any, source: str, sequences: Iterable[Ids], findings: Findings) -> Store:
     """The store for ``key``. The first process to ask draws the sequences, and the others wait for that one."""
     folder = cache / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
-    if not folder.exists():
+    if not _is_whole(folder):
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
+            if not _is_whole(folder):
+                if folder.exists():
+                    note(f"The token cache {folder} is damaged, and is made again.")
+                    shutil.rmtree(folder)
                 partial = folder.with_suffix(".partial")
                 partial.mkdir(exist_ok=True)
                 try:

@@ -20,6 +20,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from nemo_distloss.data import long_text
 from nemo_distloss.data.bundled import docstring_pairs, language_reference
+from nemo_distloss.models.tokenizer_files import open_tokenizer
 from nemo_distloss.stored import storable
 
 _SPECIAL = {name: f"<|{name}|>" for name in ("eos", "pad", "cls", "sep", "mask")}
@@ -76,7 +77,7 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
         if source in _BUILT_IN:
             self.tokenizer = _built_in(source, encoder)
         else:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            self.tokenizer = open_tokenizer(source)
         self.vocab_size = size or len(self.tokenizer)
         if self.vocab_size < len(self.tokenizer):
             raise ValueError(f"the tokenizer {source} has {len(self.tokenizer)} tokens, and the model only {size}")

@@ -1,4 +1,4 @@
-"""Reads a Megatron distributed checkpoint, of any layout, in one process."""
+"""Reads a Megatron distributed checkpoint, of any layout, in one process. It must have been vetted."""
 
 import warnings
 from pathlib import Path
@@ -8,6 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 from torch import Tensor
+
+from nemo_distloss.models.vetting import reading
 
 _EMBEDDINGS = "module.embedding.word_embeddings.weight"
 ADAPTER_IN = ".adapter.linear_in.weight"
@@ -27,7 +29,8 @@ def embedding_rows(weights: Path) -> int:
 
 def described_settings(checkpoint: Path) -> dict[str, Any]:
     """The fields of the model's config, from the description that NeMo writes for people."""
-    return yaml.safe_load((checkpoint / "context" / "model.yaml").read_bytes())["config"]
+    with reading(path := checkpoint / "context" / "model.yaml"):
+        return dict(yaml.safe_load(path.read_bytes())["config"])
 
 
 def _merge_adapters(tensors: dict[str, Tensor], scale: float) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from nemo_distloss.models.checkpoint import read_checkpoint
 from nemo_distloss.models.config import CONFIG, GENERATION, SENTENCE_CONFIG, Json, parsed
 from nemo_distloss.models.family import Family
+from nemo_distloss.models.load import plain_model
 from nemo_distloss.models.target import Target, target_of
 from nemo_distloss.models.translations import Settings
 
@@ -64,8 +65,7 @@ def export(
     state = _state(weights, family, settings)
     dtype = next(iter(state.values())).dtype
     bare = {key: value for key, value in values.items() if key not in vars(transformers.GenerationConfig())}
-    model_class = getattr(transformers, family.model_class)
-    model = model_class.from_pretrained(None, config=parsed(bare), state_dict=state, dtype=dtype)
+    model = plain_model(family, None, parsed(bare), state_dict=state, dtype=dtype)
     model.save_pretrained(folder)  # without the generation settings, of which it would refuse some that load
     tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
     tokenizer.save_pretrained(folder)

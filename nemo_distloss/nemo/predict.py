@@ -17,9 +17,19 @@ from nemo_distloss.nemo.callback import loss_callback
 
 
 @torch.no_grad()
-def predict(trainer: nl.Trainer, samples: Sequence[int], result: Callable[[Batch, Any], Tensor], title: str) -> Tensor:
-    """``result(batch, output)`` for these samples of the trainer's data, as ``[samples, values]`` on every rank."""
+def predict(
+    trainer: nl.Trainer,
+    samples: Sequence[int],
+    result: Callable[[Batch, Any], Tensor],
+    title: str,
+    sample: Callable[[int], Any] | None = None,
+) -> Tensor:
+    """``result(batch, output)`` for these samples of the trainer's data, as ``[samples, values]`` on every rank.
+
+    ``sample`` replaces the data's own way to get one.
+    """
     data = trainer.datamodule
+    sample = sample or data.sample
     chunks = list(trainer.strategy.megatron_parallel)
     loss = loss_callback(trainer)
     group = loss.groups.dp
@@ -43,7 +53,7 @@ def predict(trainer: nl.Trainer, samples: Sequence[int], result: Callable[[Batch
     for start in progress(range(0, len(samples), data.global_batch_size), title):
         step = torch.arange(start, start + data.global_batch_size).remainder(len(samples))  # the last one wraps
         ours = step.view(size_of(group), -1, data.micro_batch_size)[rank_in(group)].tolist()
-        batches = [MicroBatch(data.collate([data.sample(samples[i]) for i in part]), loss.groups) for part in ours]
+        batches = [MicroBatch(data.collate([sample(samples[i]) for i in part]), loss.groups) for part in ours]
         parts = get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),

@@ -1,12 +1,14 @@
 """Makes a recipe's record and a config into NeMo's ``llm.pretrain``: the data, the loss, the trainer and the rest."""
 
 import dataclasses
+import uuid
 from datetime import date
 from pathlib import Path
 
 import fiddle as fdl
 import nemo_run as run
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from nemo import lightning as nl
@@ -16,10 +18,12 @@ from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, MegatronOptim
 from nemo_distloss import stored
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.runs import files
-from nemo_distloss.runs.folder import Resume, RunFolder
+from nemo_distloss.runs.folder import RunFolder
 from nemo_distloss.runs.progress import Progress
 from nemo_distloss.runs.recipe import LossChoice, Recipe, recipes
 from nemo_distloss.runs.record import RunRecord
+from nemo_distloss.runs.resume import Resume
+from nemo_distloss.runs.saving import Checkpoints
 from nemo_distloss.runs.schedule import Stretch
 from nemo_distloss.runs.schema import Config, Data
 from nemo_distloss.runs.seeding import Seeding
@@ -27,7 +31,7 @@ from nemo_distloss.runs.start import start
 from nemo_distloss.runs.validate import indexed_prefix, world_size
 
 
-def _data(config: Config, recipe: Recipe, tokenizer: run.Config, beginning: dict[str, object]) -> run.Config:
+def data_module(config: Config, recipe: Recipe, tokenizer: run.Config, beginning: dict[str, object]) -> run.Config:
     data = config.data
     if prefix := indexed_prefix(data.path):
         held_out = [indexed_prefix(data.validation_path)]
@@ -83,7 +87,7 @@ def _strategy(config: Config) -> run.Config:
     )
 
 
-def _optimizer(config: Config) -> run.Config:
+def optimizer(config: Config) -> run.Config:
     trainer = config.trainer
     settings = run.Config(
         OptimizerConfig,
@@ -98,7 +102,7 @@ def _optimizer(config: Config) -> run.Config:
     return run.Config(MegatronOptimizerModule, settings, schedule)
 
 
-def _trainer(config: Config, callbacks: list[run.Config]) -> run.Config:
+def trainer_with(config: Config, callbacks: list[run.Config]) -> run.Config:
     settings = config.trainer
     trainer = run.Config(
         nl.Trainer,
@@ -126,41 +130,69 @@ def _trainer(config: Config, callbacks: list[run.Config]) -> run.Config:
     return trainer
 
 
+def _folder(config: Config, run_id: str) -> run.Config:
+    trainer = config.trainer
+    checkpoints = run.Config(
+        Checkpoints,
+        keep=trainer.keep_checkpoints,
+        monitor=None,
+        save_top_k=0,
+        filename="{step}",
+        every_n_train_steps=trainer.checkpoint_interval,
+        save_optim_on_train_end=True,
+    )
+    folder = run.Config(RunFolder, explicit_log_dir=config.out_dir, ckpt=checkpoints)
+    if trainer.tensorboard:
+        folder.tensorboard = run.Config(TensorBoardLogger, config.out_dir, "tensorboard", "", default_hp_metric=False)
+    if trainer.wandb:
+        project = "nemo-distloss" if trainer.wandb is True else trainer.wandb
+        name = Path(config.out_dir).resolve().name
+        settings = dataclasses.asdict(config)
+        folder.wandb = run.Config(WandbLogger, name, config.out_dir, id=run_id, project=project, config=settings)
+    if trainer.tensorboard or trainer.wandb:
+        folder.update_logger_directory = False  # which would also give each start a W&B run of its own
+    return folder
+
+
 def assemble(config: Config) -> run.Partial:
     recipe = recipes()[config.recipe]
     first = start(config, recipe)
     record = files.started_run(Path(config.out_dir)) or {}
     beginning = {"run_format": record.get("format", files.FORMAT), "started": record.get("started", str(date.today()))}
     seeding = run.Config(Seeding, config.trainer.seed, first.hub_source)
-    restore = None
+    resume = run.Config(
+        Resume, resume_if_exists=True, resume_ignore_no_checkpoint=True, trusted=config.model.trust_checkpoint
+    )
     if first.checkpoint and (config.model.lora or first.lora_scale):
         fdl.assign(seeding, checkpoint=str(first.checkpoint), lora_scale=first.lora_scale)
+        resume.source = str(first.checkpoint)
     elif first.checkpoint:
-        restore = run.Config(nl.RestoreConfig, path=str(first.checkpoint), load_artifacts=False)
+        resume.restore_config = run.Config(nl.RestoreConfig, path=str(first.checkpoint), load_artifacts=False)
+    notes = {"id": record.get("id", uuid.uuid4().hex), "keep_checkpoints": config.trainer.keep_checkpoints}
+    if first.checkpoint and ("source_checkpoint" in record or not record):
+        notes["source_checkpoint"] = record.get("source_checkpoint", str(first.checkpoint))
     callbacks = [
         _loss(config, recipe.losses[config.loss.name]),
         run.Config(
-            RunRecord, config.recipe, config.model.source, config.model.family, bool(config.data.tokenizer), **beginning
+            RunRecord,
+            config.recipe,
+            config.model.source,
+            config.model.family,
+            bool(config.data.tokenizer),
+            **beginning,
+            notes=notes,
         ),
         seeding,
         run.Config(Stretch),
         *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
         run.Config(Progress),
     ]
-    checkpoint = run.Config(
-        nl.ModelCheckpoint,
-        monitor=None,
-        save_top_k=0,
-        filename="{step}",
-        every_n_train_steps=config.trainer.checkpoint_interval,
-        save_optim_on_train_end=True,
-    )
     return run.Partial(
         llm.pretrain,
         model=first.model,
-        data=_data(config, recipe, first.tokenizer, beginning),
-        trainer=_trainer(config, callbacks),
-        optim=_optimizer(config),
-        log=run.Config(RunFolder, explicit_log_dir=config.out_dir, ckpt=checkpoint),
-        resume=run.Config(Resume, restore_config=restore, resume_if_exists=True, resume_ignore_no_checkpoint=True),
+        data=data_module(config, recipe, first.tokenizer, beginning),
+        trainer=trainer_with(config, callbacks),
+        optim=optimizer(config),
+        log=_folder(config, notes["id"]),
+        resume=resume,
     )

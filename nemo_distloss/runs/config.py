@@ -2,9 +2,11 @@
 
 import dataclasses
 import difflib
+import math
 import os
+import types
 import typing
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,10 @@ from nemo_distloss.data.text import blocks, existing_file
 from nemo_distloss.runs.files import started_run
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
-from nemo_distloss.runs.validate import validate
+from nemo_distloss.runs.validate import NEEDED_SIZES, validate
 
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
+_DATE = "tag:yaml.org,2002:timestamp"  # which no key takes
 _FOLDER = Path(configs.__file__).parent
 
 
@@ -31,6 +34,7 @@ class Setting(typing.NamedTuple):
     key: str
     value: Any
     origin: str = ""  # the file and line, if it comes from one
+    text: str | None = None  # a single value as it was typed
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.origin}: {problem}" if self.origin else problem)
@@ -40,7 +44,7 @@ def _nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
-def _from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
+def from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
     for text in overrides:
         key, equals, raw = text.partition("=")
         if not equals:
@@ -50,7 +54,10 @@ def _from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
             value = raw if override.is_sweep_override() else override.value()
         except HydraException:  # a path with accents or brackets, say
             value = raw
-        yield from _flattened(key.lstrip("+"), value, "")
+        except RecursionError:
+            raise ValueError(f"the value of {key} is nested too deeply") from None
+        for setting in _flattened(key.lstrip("+"), value, ""):
+            yield setting if isinstance(value, dict) else setting._replace(text=raw)
 
 
 def _flattened(key: str, value: Any, origin: str) -> Iterator[Setting]:
@@ -74,7 +81,10 @@ def _from_node(node: yaml.Node, key: str, path: Path) -> Iterator[Setting]:
             elif entry.value not in ("_self_", "config", "/config"):
                 raise ValueError(f"{origin}: defaults can only choose from {', '.join(_GROUPS)}, got {entry.value!r}")
     elif key:
-        yield Setting(key.strip().lower(), yaml.safe_load(yaml.serialize(node)), origin)
+        text = node.value if isinstance(node, yaml.ScalarNode) else None
+        value = yaml.safe_load(yaml.serialize(node)) if node.tag != _DATE else text
+        if key.lower() != "defaults" or value is not None:
+            yield Setting(key.strip().lower(), value, origin, text)
     else:
         raise ValueError(f"{origin}: a config must be a mapping of keys to values")
 
@@ -90,10 +100,13 @@ def _from_file(file: str | Path) -> list[Setting]:
         raise ValueError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ValueError(f"{path}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply, or contains itself") from None
     seen: dict[str, Any] = {}
     for setting in settings:
-        if seen.setdefault(setting.key, setting.value) != setting.value:
+        if setting.key in seen and seen[setting.key] != setting.value:
             raise setting.error(f"{setting.key} is given twice, with different values")
+        seen[setting.key] = setting.value
     return settings
 
 
@@ -132,11 +145,15 @@ def _compose(settings: list[Setting]) -> DictConfig:
     return config
 
 
-def keys_of(schema: type, prefix: str = "") -> Iterator[str]:
+def keys_of(schema: type, prefix: str = "") -> dict[str, tuple[object, ...]]:
+    """Each with the types that it takes."""
+    keys: dict[str, tuple[object, ...]] = {}
     for field in dataclasses.fields(schema):
-        yield prefix + field.name
-        for inner in filter(dataclasses.is_dataclass, (field.type, *typing.get_args(field.type))):
-            yield from keys_of(typing.cast(type, inner), f"{prefix}{field.name}.")
+        is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
+        kinds = keys[prefix + field.name] = typing.get_args(field.type) if is_union else (field.type,)
+        for inner in filter(dataclasses.is_dataclass, kinds):
+            keys |= keys_of(typing.cast(type, inner), f"{prefix}{field.name}.")
+    return keys
 
 
 def schema_of(recipe: str, loss: str) -> type:
@@ -160,38 +177,64 @@ def _fit_learning_rate(config: Config, given: Collection[str]) -> None:
     trainer.lr = lr
 
 
-def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Config:
-    """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
-    settings = [*(_from_file(file) if file else []), *_from_overrides(overrides)]
+def _is_left_as_it_is(setting: Setting, keys: Mapping[str, tuple[object, ...]]) -> bool:
+    """YAML reads a key that is left empty as null. Where null is no value that it could have, it keeps its own."""
+    takes_null = types.NoneType in keys[setting.key] and setting.key.removeprefix("model.") not in NEEDED_SIZES
+    return setting.value is None and setting.text == "" and not takes_null
+
+
+def _value(setting: Setting, kinds: tuple[object, ...]) -> Any:
+    value = setting.value
+    if value is None and types.NoneType not in kinds:
+        raise setting.error(f"{setting.key} needs a value, got null")
+    if str in kinds and type(value) not in kinds and setting.text is not None:  # 1.10 is not 1.1
+        return setting.text
+    if isinstance(value, float) and math.isnan(value):
+        raise setting.error(f"{setting.key} cannot be NaN")
+    return value.split(",") if setting.key == "model.lora.targets" and isinstance(value, str) else value
+
+
+def resolve(settings: list[Setting]) -> Config:
+    """The presets that the settings choose, then the settings in their order. Nothing is validated."""
     composed = _compose(settings)
     schema = schema_of(composed.recipe, composed.loss.name)
-    keys = list(keys_of(schema))
+    keys = keys_of(schema)
+    given = set()
     setting = Setting("the chosen groups", composed.recipe)
     try:
         config = OmegaConf.merge(OmegaConf.structured(schema), composed)
         for setting in settings:
             if setting.key not in keys:
                 raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
-            if setting.key.removesuffix(".name") not in _GROUPS:
-                is_listed = setting.key == "model.lora.targets" and isinstance(setting.value, str)
+            if setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, keys):
+                given.add(setting.key)
                 nested = OmegaConf.create()
-                OmegaConf.update(nested, setting.key, setting.value.split(",") if is_listed else setting.value)
+                OmegaConf.update(nested, setting.key, _value(setting, keys[setting.key]))
                 config = OmegaConf.merge(config, nested)
         setting = Setting("the config", "incomplete")
         result = typing.cast(Config, OmegaConf.to_object(config))
     except OmegaConfBaseException as error:
         raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise setting.error(f"the value of {setting.key} is nested too deeply") from None
     data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir")]
     for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
         if path := getattr(owner, key):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
-    given = {setting.key for setting in settings}
     if result.model.source is not None and "trainer.lr" not in given:
         _fit_learning_rate(result, given)
     if result.data.validation_path is not None and "data.validation_fraction" not in given:
         result.data.validation_fraction = 0.0
-    validate(result)
+    if "trainer.keep_checkpoints" not in given:  # or a resumed run would remove those that it has kept
+        result.trainer.keep_checkpoints = (started_run(Path(result.out_dir)) or {}).get("keep_checkpoints", 0)
     return result
+
+
+def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Config:
+    """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
+    config = resolve([*(_from_file(file) if file else []), *from_overrides(overrides)])
+    validate(config, recipes()[config.recipe])
+    return config
 
 
 def as_yaml(config: Config) -> str:

@@ -1,7 +1,6 @@
 """The files of a run's ``out_dir``. It imports no NeMo."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +8,20 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 FORMAT = 2  # a run keeps the format that it was started in, and with it the rules for its tokens
-
-
-def step_of(checkpoint: Path) -> int:
-    """The last step that it holds, counted from 0 like those of the metrics."""
-    match = re.search(r"step=(\d+)", checkpoint.name)
-    return int(match[1]) if match else 0
-
-
-def last_checkpoint(folder: Path) -> Path | None:
-    """The newest whole one. NeMo keeps a marker beside a checkpoint while it writes or removes it."""
-    whole = [path for path in folder.glob("checkpoints/*-last") if not Path(f"{path}-unfinished").exists()]
-    return max(whole, key=step_of, default=None)
-
-
-def required_checkpoint(folder: Path) -> Path:
-    if (checkpoint := last_checkpoint(folder)) is None:
-        raise ValueError(f"the run in {folder} has no whole checkpoint yet")
-    return checkpoint
-
-
-def nemo_checkpoint(path: Path) -> Path | None:
-    """``path`` if it is a NeMo checkpoint, or its last one if it is a run."""
-    path = path.expanduser()
-    if (path / "weights").is_dir():
-        return path
-    return required_checkpoint(path) if (path / RECORD).exists() else last_checkpoint(path)
+_REQUIRED: dict[str, Any] = {
+    "format": int,
+    "recipe": str,
+    "model.class": str,
+    "model.source": str | None,
+    "model.position_embedding_type": str,
+    **{
+        f"model.{name}": int
+        for name in ("num_layers", "hidden_size", "num_attention_heads", "seq_length", "vocab_size")
+    },
+    "loss.class": str,
+    "data.class": str,
+    "trainer.lr": int | float,
+}
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
@@ -46,8 +33,14 @@ def write_whole(path: Path, content: str | bytes) -> None:
 
 def read_lines(path: Path) -> list[dict[str, float]]:
     """The objects of a JSONL file of ours, without a last line that was cut off."""
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            row = json.loads(line)
+            rows.append(row | {"step": int(row["step"])})
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{path} is damaged: line {number} is not the metrics of a step") from None
+    return rows
 
 
 def append_line(path: Path, row: dict[str, float]) -> None:
@@ -55,12 +48,28 @@ def append_line(path: Path, row: dict[str, float]) -> None:
         file.write(json.dumps(row) + "\n")
 
 
+def _damage(record: object) -> str | None:
+    for key, kind in _REQUIRED.items():
+        value = record
+        for name in key.split("."):
+            value = value.get(name, ...) if isinstance(value, dict) else ...
+        if not isinstance(value, kind):
+            return f"{key} is {'missing' if value is ... else repr(value)}"
+    return None
+
+
 def read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).is_file():
+    path = folder / RECORD
+    if not path.is_file():
         raise ValueError(f"{folder} is not the out_dir of a run: it has no {RECORD}")
-    record = json.loads((folder / RECORD).read_text())
-    if record["format"] > FORMAT:
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT:
         raise ValueError(f"{folder} was written by a newer nemo-distloss, in format {record['format']}")
+    if damage := _damage(record):
+        raise ValueError(f"{path} is damaged: {damage}")
     record["model"].setdefault("lora", None)
     return record
 
@@ -70,7 +79,7 @@ def started_run(folder: Path) -> dict[str, Any] | None:
     if not (read_lines(folder / METRICS) or any(folder.glob("checkpoints/*"))):
         return None
     if not (folder / RECORD).exists():
-        raise ValueError(f"{folder} holds the files of some other run; choose another out_dir")
+        raise ValueError(f"{folder} holds a run's files but no {RECORD}: restore that, or choose another out_dir")
     return read_record(folder)
 
 

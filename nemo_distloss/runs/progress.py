@@ -19,6 +19,7 @@ from nemo_distloss.models.lora import LoraModel
 from nemo_distloss.models.specs import balances_over_dp
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.runs import files
+from nemo_distloss.runs.checkpoints import last_checkpoint
 from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.runs.plot import plot_run
 from nemo_distloss.stored import storable
@@ -42,6 +43,19 @@ def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
         yield f"The balance loss pools {size * (ranks if balances_over_dp(config) else 1)} sequences{capacity}."
 
 
+def _set_later_steps_aside(first: int) -> None:
+    """Those after the checkpoint are about to run again."""
+    for name in (files.METRICS, files.VALIDATION):
+        rows = files.read_lines(out_dir() / name)
+        later = [row for row in rows if row["step"] >= first]
+        aside = out_dir() / "logs" / f"superseded-{name}"
+        for row in later:
+            files.append_line(aside, row)
+        files.write_whole(out_dir() / name, "".join(json.dumps(row) + "\n" for row in rows if row["step"] < first))
+        if later and name == files.METRICS:
+            say(f"Steps {first} to {later[-1]['step']} have no checkpoint. They run again, and move to {aside}.")
+
+
 @storable
 class Progress(pl.Callback, io.IOMixin):
     def __init__(self) -> None:
@@ -53,12 +67,10 @@ class Progress(pl.Callback, io.IOMixin):
         if isinstance(pl_module, LoraModel):
             experts = " The experts and their routers are not adapted." if pl_module.config.num_moe_experts else ""
             say(f"LoRA of rank {pl_module.lora['rank']} trains, and all other weights are frozen.{experts}")
-        if trainer.global_step:
-            say(f"Resuming at step {trainer.global_step} from {files.last_checkpoint(out_dir())}.")
-        if trainer.is_global_zero:  # steps after the checkpoint are about to run again
-            for path in (out_dir() / files.METRICS, out_dir() / files.VALIDATION):
-                kept = [row for row in files.read_lines(path) if row["step"] < trainer.global_step]
-                files.write_whole(path, "".join(json.dumps(row) + "\n" for row in kept))
+        if 0 < trainer.global_step < trainer.max_steps:
+            say(f"Resuming at step {trainer.global_step} from {last_checkpoint(out_dir())}.")
+        if trainer.is_global_zero:
+            _set_later_steps_aside(trainer.global_step)
 
     def on_train_batch_start(self, trainer: nl.Trainer, *_: object) -> None:
         self._started = time.monotonic()

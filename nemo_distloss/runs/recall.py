@@ -16,7 +16,7 @@ from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.stored import storable
 
 
-def _recall(trainer: nl.Trainer) -> dict[str, float]:
+def recall(trainer: nl.Trainer) -> dict[str, float]:
     """Each query searches the distinct positives and negatives of all held-out examples."""
     data = trainer.datamodule
     rows = predict(trainer, data.held_out, lambda _, output: output, "Recall").unflatten(1, (data.rows, -1))
@@ -51,7 +51,7 @@ class Recall(pl.Callback, io.IOMixin):
     def _measure(self, trainer: nl.Trainer, when: str) -> None:
         if not trainer.datamodule.held_out:
             return
-        found = self._found[when] = _recall(trainer)
+        found = self._found[when] = recall(trainer)
         if trainer.is_global_zero:
             write_whole(out_dir() / "recall.json", json.dumps(self._found, indent=2))
         say(

@@ -1,7 +1,6 @@
 """Writes a run's ``run.json``: what must stay the same for it to resume, and what its export needs."""
 
 import dataclasses
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from nemo.lightning import io
 from nemo.lightning.pytorch.callbacks import PEFT
 
 from nemo_distloss import _console
+from nemo_distloss.data.store import fingerprint
 from nemo_distloss.models.config import GENERATION
 from nemo_distloss.models.export import Origin
 from nemo_distloss.models.family import SWITCHED_OFF, loadable_families
@@ -40,16 +40,7 @@ def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
     return settings | named | {"balance_over_dp": balances_over_dp(config), "vocab_size": real_vocabulary(model)}
 
 
-def _fingerprint(path: Path) -> str:
-    """The size, and a hash of both ends: a corpus is too large to read whole at each start."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(2**20)
-        file.seek(max(0, size - 2**20))
-        return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
-
-
-def _data_identity(data: Any) -> dict[str, Any]:
+def data_identity(data: Any) -> dict[str, Any]:
     if hasattr(data, "identity"):
         return {"class": type(data).__name__, **data.identity}
     names = "seq_length", "global_batch_size", "seed", "build_kwargs"
@@ -57,12 +48,15 @@ def _data_identity(data: Any) -> dict[str, Any]:
     built_from = getattr(data, "build_kwargs", {})
     blends = built_from.get("blend_per_split") or [built_from.get("blend")]
     prefixes = [prefix for blend in blends if blend for prefix in blend[0]]
-    return identity | {"content": [_fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
+    return identity | {"content": [fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
 
 
 @storable
 class RunRecord(pl.Callback, io.IOMixin):
-    """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that."""
+    """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that.
+
+    ``notes`` are written too, and may change.
+    """
 
     def __init__(
         self,
@@ -72,6 +66,7 @@ class RunRecord(pl.Callback, io.IOMixin):
         tokenizer_is_given: bool = False,
         run_format: int = 1,
         started: str | None = None,
+        notes: dict[str, Any] | None = None,
     ) -> None:
         self.recipe = recipe
         self.source = source
@@ -79,6 +74,7 @@ class RunRecord(pl.Callback, io.IOMixin):
         self.tokenizer_is_given = tokenizer_is_given
         self.run_format = run_format
         self.started = started
+        self.notes = notes or {}
 
     def _origin(self, data: Any, model: llm.GPTModel) -> Origin:
         origin = origin_of_source(self.source, self.run_format) if self.source else Origin(model_type=self.family)
@@ -101,7 +97,7 @@ class RunRecord(pl.Callback, io.IOMixin):
         identity = {
             "model": _model_identity(pl_module) | {"source": self.source},
             "loss": {"class": type(loss).__name__, **settings},
-            "data": _data_identity(trainer.datamodule),
+            "data": data_identity(trainer.datamodule),
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
             | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
         }
@@ -109,14 +105,13 @@ class RunRecord(pl.Callback, io.IOMixin):
         trainer.strategy.barrier()
         if trainer.is_global_zero:
             origin = self._origin(trainer.datamodule, pl_module)
-            head = {"format": self.run_format, "recipe": self.recipe, "started": self.started}
+            head = {"format": self.run_format, "recipe": self.recipe, "started": self.started, **self.notes}
+            head["working_directory"] = str(Path.cwd())
             record = head | identity | {"origin": dataclasses.asdict(origin)}
-            pl_module.tokenizer.tokenizer.save_pretrained(out_dir() / "tokenizer")
+            saved = pl_module.tokenizer.tokenizer.save_pretrained(out_dir() / "tokenizer")
+            record["tokenizer_files"] = [path.name for path in map(Path, saved) if path.exists()]
             files.write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2))
             try:
                 origin.target(identity["model"])
             except ValueError as error:
                 _console.say(f"This run cannot be exported: {error}.")
-
-    def on_exception(self, *_: object) -> None:
-        _console.restore()  # so that the traceback is seen

@@ -3,8 +3,6 @@
 import hashlib
 
 import lightning.pytorch as pl
-import safetensors
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from nemo import lightning as nl
@@ -15,8 +13,8 @@ from nemo_distloss._console import say
 from nemo_distloss.losses.preference_loss import answer_log_probs
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.predict import predict
-from nemo_distloss.runs.files import write_whole
 from nemo_distloss.runs.folder import out_dir
+from nemo_distloss.runs.reference_file import REFERENCE, StoredReference, read_reference, write_reference
 from nemo_distloss.stored import storable
 
 
@@ -45,7 +43,7 @@ class Reference(pl.Callback, io.IOMixin):
 
     def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         data = trainer.datamodule
-        path = out_dir() / "reference.safetensors"
+        path = out_dir() / REFERENCE
         if not getattr(loss_callback(trainer).formula, "needs_reference", False):
             return
         if (own := data.own_reference()) is not None:
@@ -55,9 +53,13 @@ class Reference(pl.Callback, io.IOMixin):
         if not trainer.global_step:
             self._weights = _weights_digest(trainer)
         origin = {"tokens": data.identity["content"], "tokenizer": data.tokenizer.digest, "weights": str(self._weights)}
-        if path.exists():
-            with safetensors.safe_open(path, "pt") as file:
-                data.reference = file.get_tensor("log_probs") if file.metadata() == origin else None
+        try:
+            stored = read_reference(path)
+        except ValueError:
+            if trainer.global_step:
+                raise
+            stored = None  # it can still be made again
+        data.reference = stored.log_probs if stored and stored.origin == origin else None
         trainer.strategy.barrier()  # every rank has looked before the first one writes
         if data.reference is not None:
             return
@@ -68,5 +70,7 @@ class Reference(pl.Callback, io.IOMixin):
             )
         data.reference = predict(trainer, range(data.num_samples()), answer_log_probs, "Reference log-probs")
         if trainer.is_global_zero:
-            write_whole(path, safetensors.torch.save({"log_probs": data.reference}, origin))
+            _, prompt, answers = data.sample(0)
+            first_pair = [torch.from_numpy(part) for part in (prompt, *answers)]
+            write_reference(path, StoredReference(data.reference, origin, first_pair))
         say(f"Computed the reference log-probs of {len(data.reference):,} pairs, and stored them in {path}.")

@@ -46,6 +46,7 @@ class Model:
     dropout: float = 0.0
     recompute: bool = False
     lora: Lora | None = None
+    trust_checkpoint: bool = False
 
 
 @dataclass
@@ -105,6 +106,9 @@ class Trainer:
     accelerator: str = "auto"
     nodes: int = 1
     distributed_optimizer: bool = False
+    keep_checkpoints: int = 0
+    tensorboard: bool = False
+    wandb: bool | str = False
 
 
 @dataclass

@@ -44,14 +44,16 @@ class Seeding(pl.Callback, io.IOMixin):
             return lambda piece: weights.get(piece.key, piece.place)
         if self.checkpoint:
             tensors = read_checkpoint(Path(self.checkpoint) / "weights", self.lora_scale)
-            return lambda piece: tensors[piece.key][piece.place][
-                : piece.shape[0]
-            ]  # its vocabulary's padding may differ
+            # The padding of its vocabulary may differ.
+            return lambda piece: tensors[piece.key][piece.place][: piece.shape[0]]
         return None
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
-        if trainer.ckpt_path or trainer.strategy.restore_config:
-            return
+        if not (trainer.ckpt_path or trainer.strategy.restore_config):
+            self.set_weights(trainer)
+
+    def set_weights(self, trainer: nl.Trainer) -> None:
+        pl_module = trainer.lightning_module
         given = self._given_weights()
         for model in map(language_model, trainer.strategy.megatron_parallel):
             if given is None:

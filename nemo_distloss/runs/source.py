@@ -8,6 +8,7 @@ from nemo_distloss.models import config as hub
 from nemo_distloss.models.export import Origin
 from nemo_distloss.models.family import Family
 from nemo_distloss.runs import files
+from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
 from nemo_distloss.runs.validate import check_model_fits
@@ -30,7 +31,7 @@ def _files(name: str, run_format: int) -> dict[str, hub.Json]:
 def hub_source(config: Config) -> HubSource | None:
     """``None`` if the run starts from scratch or from a NeMo checkpoint."""
     name = config.model.source
-    if name is None or files.nemo_checkpoint(Path(name)):
+    if name is None or nemo_checkpoint(Path(name)):
         return None
     run_format = files.format_in(Path(config.out_dir))
     values = _files(name, run_format)[hub.CONFIG]
@@ -52,7 +53,7 @@ def hub_source(config: Config) -> HubSource | None:
 
 def origin_of_source(source: str, run_format: int) -> Origin:
     """That of a Hugging Face model, or of the run that a checkpoint belongs to."""
-    if (checkpoint := files.nemo_checkpoint(Path(source))) is None:
+    if (checkpoint := nemo_checkpoint(Path(source))) is None:
         return Origin(_files(source, run_format))
     run = checkpoint.resolve().parents[1]
     return origin_of_run(files.read_record(run)) if (run / files.RECORD).exists() else Origin()

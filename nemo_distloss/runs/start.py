@@ -11,17 +11,19 @@ from megatron.core import ModelParallelConfig
 from nemo.collections import llm
 from nemo.collections.llm.fn import activation
 from nemo.collections.llm.gpt.model.llama import Llama31Config
-from nemo.lightning import io
 
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
+from nemo_distloss.models.context import Call, read_context
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.family import Family, loadable_families
 from nemo_distloss.models.lora import LoraModel
+from nemo_distloss.models.rebuild import rebuild
 from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
+from nemo_distloss.models.vetting import check_index
 from nemo_distloss.nemo.step import data_step
-from nemo_distloss.runs.files import nemo_checkpoint
+from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.recipe import Recipe
 from nemo_distloss.runs.schema import Config, Lora, Moe
 from nemo_distloss.runs.source import HubSource, hub_source
@@ -100,25 +102,47 @@ def _from_hub(config: Config, source: HubSource) -> Start:
     return Start(model, run.Config(Tokenizer, config.data.tokenizer or name, source.vocabulary), name)
 
 
-def _stored_tokenizer(config: Config, recipe: Recipe, stored: fdl.Config, checkpoint: Path) -> run.Config:
-    tokenizer = getattr(stored, "tokenizer", None)
-    if config.data.tokenizer is None and tokenizer is not None and fdl.get_callable(tokenizer) is Tokenizer:
-        return fdl.cast(run.Config, tokenizer)
-    source = config.data.tokenizer or getattr(tokenizer, "pretrained_model_name", None)
+def _tokenizer_name(tokenizer: object, checkpoint: Path) -> str | None:
+    """NeMo copies a folder into the context, and wraps a name on the hub in an artifact."""
+    name = tokenizer.arguments.get("pretrained_model_name") if isinstance(tokenizer, Call) else None
+    if isinstance(name, Call):
+        return name.arguments.get("attr")
+    return name and str(checkpoint / "context" / name if (checkpoint / "context" / name).exists() else name)
+
+
+def _stored_tokenizer(config: Config, recipe: Recipe, model: object, size: int | None, checkpoint: Path) -> run.Config:
+    tokenizer = model.arguments.get("tokenizer") if isinstance(model, Call) else None
+    if config.data.tokenizer is None and isinstance(tokenizer, Call) and tokenizer.is_ours("Tokenizer"):
+        return run.Config(Tokenizer, **{str(name): value for name, value in tokenizer.arguments.items()})
+    source = config.data.tokenizer or _tokenizer_name(tokenizer, checkpoint)
     if source is None:
         raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
-    ours = run.Config(Tokenizer, str(source), stored.config.vocab_size, encoder=recipe.encoder)
-    if (size := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
-        raise ValueError(f"the tokenizer {source} has {size} tokens, and {checkpoint} has embeddings for {rows}")
+    ours = run.Config(Tokenizer, str(source), size, encoder=recipe.encoder)
+    if (tokens := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
+        raise ValueError(f"the tokenizer {source} has {tokens} tokens, and {checkpoint} has embeddings for {rows}")
     return ours
 
 
+def adapter_scale(model: object) -> float | None:
+    """Alpha over the rank, if the model that a checkpoint describes has LoRA's adapters."""
+    if isinstance(model, Call) and model.is_ours("LoraModel"):
+        return model.arguments["alpha"] / model.arguments["rank"]
+    return None
+
+
 def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
-    stored = io.load_context(checkpoint, subpath="model", build=False)
+    trusted = config.model.trust_checkpoint
+    check_index(checkpoint / "weights", trusted)
+    described = needed = read_context(checkpoint)["model"]
+    if isinstance(described, Call):  # its optimizer and the rest are not needed, so they are not even imported
+        needed = Call(described.target, {"config": described.arguments.get("config")})
+    stored = rebuild(checkpoint, "model", needed, trusted)
     kind = fdl.get_callable(stored)
-    if issubclass(kind, EncoderModel) != recipe.encoder:
+    if (
+        not (isinstance(kind, type) and issubclass(kind, llm.GPTModel))
+        or issubclass(kind, EncoderModel) != recipe.encoder
+    ):
         raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a {kind.__name__}")
-    lora_scale = stored.alpha / stored.rank if kind is LoraModel else None
     model = run.Config(llm.GPTModel if kind is LoraModel else kind, fdl.cast(run.Config, stored.config))
     if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
         model.config.transformer_layer_spec = gpt_layers
@@ -126,8 +150,8 @@ def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
         if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
             delattr(model.config, name)
     check_model_fits(config, fdl.ordered_arguments(model.config, include_defaults=True))
-    tokenizer = _stored_tokenizer(config, recipe, stored, checkpoint)
-    return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=lora_scale)
+    tokenizer = _stored_tokenizer(config, recipe, described, model.config.vocab_size, checkpoint)
+    return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=adapter_scale(described))
 
 
 def _with_lora(model: run.Config, lora: Lora) -> run.Config:

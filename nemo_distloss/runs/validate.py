@@ -1,5 +1,6 @@
 """Refuses a config that cannot run, in the words of its keys, before any rank starts."""
 
+import importlib.util
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from nemo_distloss.runs.recipe import Recipe, recipes
 from nemo_distloss.runs.schema import Config, Data, Lora, Model, Moe, Parallel
 from nemo_distloss.vocab.plan import HeadOptions, check_fused
 
-_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
+NEEDED_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 _OF_SOME_FAMILIES = ("rotary_base", "num_query_groups", "tie_embeddings", "moe")
-_SHAPE = ("family", *_SIZES, "init_std", *_OF_SOME_FAMILIES)
+_MAX_SEED = 2**32 - 2**20  # numpy takes 32 bits, and Megatron adds to the seed by rank
+_SHAPE = ("family", *NEEDED_SIZES, "init_std", *_OF_SOME_FAMILIES)
 
 
 def indexed_prefix(path: str | None) -> str | None:
@@ -129,11 +131,14 @@ def _check_model(config: Config, recipe: Recipe) -> None:
             and ("moe" in family.keys or not recipe.needs_experts)
         }
         check_choice(f"model.family, for recipe={config.recipe},", model.family, families)
-        for name in _SIZES:
+        for name in NEEDED_SIZES:
             check_count(f"model.{name}", getattr(model, name))
         for name in _OF_SOME_FAMILIES:
             if getattr(model, name) is not None and name not in families[model.family].keys:
                 raise ValueError(f"model.family={model.family} has no model.{name}")
+        for name in ("num_query_groups", "rotary_base", "init_std"):
+            if (value := getattr(model, name)) is not None:
+                check_positive(f"model.{name}", value)
     if model.moe is not None:
         _check_experts(model.moe)
     elif recipe.needs_experts or (model.source is None and (parallel.ep > 1 or parallel.expert_tp is not None)):
@@ -199,6 +204,11 @@ def _check_trainer(config: Config) -> None:
     trainer = config.trainer
     for name, minimum in {"max_steps": 1, "checkpoint_interval": 1, "nodes": 1, "warmup_steps": 0, "seed": 1}.items():
         check_count(f"trainer.{name}", getattr(trainer, name), minimum)
+    check_count("trainer.keep_checkpoints", trainer.keep_checkpoints, 0)
+    check_range("trainer.seed", trainer.seed, 1, _MAX_SEED)
+    for name in ("tensorboard", "wandb"):
+        if getattr(trainer, name) and importlib.util.find_spec(name) is None:
+            raise ValueError(f"trainer.{name} needs a package that is not installed: pip install {name}")
     check_positive("trainer.lr", trainer.lr)
     check_range("trainer.min_lr", trainer.min_lr or 0, 0, trainer.lr)
     check_range("trainer.weight_decay", trainer.weight_decay, 0)
@@ -255,14 +265,15 @@ def _check_something_is_adapted(lora: Lora | None, has_only_experts: bool) -> No
         raise ValueError(f"LoRA does not adapt experts, so model.lora.targets={lora.targets} leaves nothing to train")
 
 
-def validate(config: Config) -> None:
+def validate(config: Config, recipe: Recipe) -> None:
     """Check ``config``, and fill in what it leaves open. With a source, ``check_model_fits`` does the rest."""
     parallel = config.parallel
     model = config.model
-    recipe = recipes()[config.recipe]
     try:
         for name in ("dp", "tp", "pp", "cp", "ep", "vp"):
             check_count(f"parallel.{name}", getattr(parallel, name))
+        if parallel.expert_tp is not None:
+            check_count("parallel.expert_tp", parallel.expert_tp)
         for check in (_check_model, _check_loss, _check_data):
             check(config, recipe)
         _check_trainer(config)

@@ -1,13 +1,16 @@
 """The real command, killed at the worst moments."""
 
+import json
+import signal
 import subprocess
 import sys
 import time
 
 import psutil
+import pytest
 
 from nemo_distloss.cli.main import main
-from tests.recipes.harness import QUICK, SMALL, assert_same_run, train
+from tests.recipes.harness import QUICK, SMALL, assert_same_run, lines, train
 
 RUN = "trainer.max_steps=40 trainer.checkpoint_interval=15"
 
@@ -39,7 +42,7 @@ def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_pat
     assert "rank 1 was killed by SIGKILL" in launcher.stderr.read()
     assert_all_gone(family)
 
-    launcher = start(out, "")
+    launcher = start(out, "")  # no lock was left behind
     wait_for((out / "checkpoints/step=29-last/weights").exists, launcher)
     family = launcher.children(recursive=True)
     launcher.kill()  # the launcher itself, during a checkpoint
@@ -49,6 +52,64 @@ def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_pat
     with metrics.open("a") as file:
         file.write('{"step": 30, "lo')
     assert_same_run(train(megatron_ranks, out, RUN), train(megatron_ranks, tmp_path / "whole", RUN), 1e-3)
+
+
+def steps_done(out):
+    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+
+
+def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ranks, tmp_path, capsys):
+    out, longer = tmp_path / "run", "trainer.max_steps=90"
+    launcher = start(out, f"{longer} parallel.dp=2")
+    wait_for(lambda: steps_done(out) > 16, launcher)
+    for process in [launcher, *launcher.children(recursive=True)]:  # as Slurm does, the checkpoint's helpers too
+        process.terminate()
+    assert launcher.wait(60) == 143, launcher.stderr.read()
+    done = steps_done(out)
+    assert [path.name for path in (out / "checkpoints").iterdir()] == [f"step={done - 1}-last"]
+
+    launcher = start(out, f"{longer} parallel.tp=2")
+    wait_for(lambda: steps_done(out) > done, launcher)
+    launcher.children()[1].suspend()
+    assert main(["train", f"out_dir={out}"]) == 1
+    assert "another run is training there" in capsys.readouterr().err
+    train(megatron_ranks, out, RUN, refused="another run is training there")
+    launcher.children()[1].send_signal(signal.SIGINT)  # one rank, and not the first
+    launcher.children()[1].resume()
+    assert launcher.wait(60) == 130, launcher.stderr.read()
+    assert (out / f"checkpoints/step={steps_done(out) - 1}-last").exists()
+
+    first = lines(out / "metrics.jsonl")
+    whole = train(megatron_ranks, tmp_path / "whole", f"{RUN} {longer}")
+    rows = train(megatron_ranks, out, f"{RUN} {longer}")
+    assert rows[: len(first)] == first
+    assert_same_run(rows[:30], whole[:30], 1e-3)
+    assert rows[-1]["loss"] == pytest.approx(whole[-1]["loss"], 1e-2)
+    assert [row["step"] for row in lines(out / "validation.jsonl")] == list(range(14, 90, 15))
+
+    command = [sys.executable, "-m", "nemo_distloss", "eval", out]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stderr == ""
+    assert json.loads(ended.stdout.splitlines()[-1])["val_loss"] == lines(out / "validation.jsonl")[-1]["val_loss"]
+
+
+def test_a_second_ctrl_c_stops_at_once(tmp_path):
+    launcher = start(tmp_path, "trainer.max_steps=9999")
+    wait_for(lambda: steps_done(tmp_path), launcher)
+    family = launcher.children(recursive=True)
+    launcher.children()[0].suspend()  # as if it hung in a collective
+    launcher.send_signal(signal.SIGINT)
+    with pytest.raises(psutil.TimeoutExpired):
+        launcher.wait(1)
+    launcher.send_signal(signal.SIGINT)
+    assert launcher.wait(20) == 130
+    assert_all_gone(family)
+
+
+def test_help_shows_the_recipes_and_presets_without_a_warning():
+    shown = subprocess.run([sys.executable, "-m", "nemo_distloss", "train", "--help"], capture_output=True, text=True)
+    assert shown.stderr == ""
+    assert all(word in shown.stdout for word in ("recipe=embedding", "moe_dropless", "nemo-distloss train recipe=sft"))
 
 
 def test_a_bad_config_starts_nothing(tmp_path, capsys):

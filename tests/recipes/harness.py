@@ -10,8 +10,10 @@ from unittest import mock
 import pytest
 
 from nemo_distloss import _console, stored
+from nemo_distloss.cli.eval import eval_rank
 from nemo_distloss.cli.train import train_rank
 from nemo_distloss.runs.config import load
+from nemo_distloss.runs.evaluation_config import evaluated
 from nemo_distloss.runs.validate import world_size
 from tests.nemo.harness import hand_world_to_lightning
 
@@ -22,16 +24,17 @@ QUICK = (
 )
 
 
-def _train(overrides, refused):
-    """What it said to the person."""
+def _on_rank(command, arguments, refused):
+    """Its result, or else what it said to the person."""
     hand_world_to_lightning()
+    result = None
     expectation = contextlib.nullcontext() if refused is None else pytest.raises(ValueError, match=refused)
     with expectation, mock.patch.object(_console, "terminal", return_value=io.StringIO()) as terminal:
         try:
-            train_rank(overrides, None)
+            result = command(*arguments)
         finally:
             _console.restore()
-    return terminal().getvalue()
+    return result or terminal().getvalue()
 
 
 def lines(path):
@@ -42,8 +45,13 @@ def train(ranks, out_dir, overrides="", refused=None, says=False):
     """The run's metrics, or with `says` what it printed."""
     sizes = "" if "model.source" in overrides else SMALL
     overrides = [*f"{sizes} {QUICK} {overrides}".split(), f"out_dir={out_dir}"]
-    printed = ranks(world_size(load(overrides)), _train, overrides, refused)[0]
+    printed = ranks(world_size(load(overrides)), _on_rank, train_rank, (overrides, None), refused)[0]
     return printed if refused or says else lines(f"{out_dir}/metrics.jsonl")
+
+
+def evaluate(ranks, run, overrides="", which=None, refused=None):
+    arguments = str(run), which, overrides.split()
+    return ranks(world_size(evaluated(*arguments).config), _on_rank, eval_rank, arguments, refused)[0]
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from nemo_distloss import configs
-from nemo_distloss.runs.config import as_yaml, load
+from nemo_distloss.runs.config import as_yaml, keys_of, load, schema_of
 from nemo_distloss.runs.recipe import recipes
 
 
@@ -21,6 +21,12 @@ from nemo_distloss.runs.recipe import recipes
         ("parallel.pp=3", "model.num_layers = 4 .* parallel.pp = 3"),
         ("parallel.cp=3", r"data.seq_length = 128 .* 2 \* parallel.cp = 6"),
         ("parallel.dp=3", r"data.global_batch_size = 8 .* data.micro_batch_size \* parallel.dp"),
+        ("model.num_query_groups=0", "model.num_query_groups must be positive"),
+        ("model.init_std=-1", "model.init_std must be positive"),
+        ("trainer.lr=nan", "trainer.lr cannot be NaN"),
+        ("trainer.lr=null", "trainer.lr needs a value, got null"),
+        ("trainer.seed=4294967296", "trainer.seed must be in"),
+        ("out_dir=" + "[" * 2000, "nested too deeply"),
         ("parallel.tp=0", "parallel.tp must be at least 1"),
         ("parallel.ep=2", "need a model with experts"),
         ("recipe=moe parallel.ep=2", r"parallel.dp \* parallel.tp \* parallel.cp = 1 .* parallel.ep"),
@@ -109,3 +115,43 @@ def test_a_bad_file_is_named_by_its_line(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
         load([], tmp_path / "run.yaml")
+
+
+def from_yaml(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text)
+    return load(file=tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("text", ["1.10", "007", "1e3", "1_000", "true", "2026-13-45", "0x1F", "nan", "1:30"])
+def test_text_stays_text(tmp_path, text):
+    for config in (
+        load([f"out_dir={text}", f"data.cache_dir={text}"]),
+        from_yaml(tmp_path, f"out_dir: {text}\ndata:\n  cache_dir: {text}"),
+    ):
+        assert config.out_dir == config.data.cache_dir == text
+
+
+def test_a_key_left_empty_keeps_its_default(tmp_path):
+    text = "defaults:\nrecipe:\nout_dir:\nparallel:\nmodel:\n  num_layers:\n  lora:\ntrainer:\n  lr:\n  min_lr:\n"
+    assert from_yaml(tmp_path, text) == load()
+    assert from_yaml(tmp_path, "model:\n  source: some/model\ntrainer:\n  lr:\n").trainer.lr == 2e-5
+
+
+@pytest.mark.parametrize("text", ["a: " + "[" * 5000 + "]" * 5000, "{a: " * 5000 + "}" * 5000, "a: &a {b: *a}"])
+def test_deep_nesting_is_named(tmp_path, text):
+    with pytest.raises(ValueError, match=r"run\.yaml is nested too deeply"):
+        from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("recipe", ["moe", "dpo", "embedding"])
+def test_no_number_may_be_nan_or_negative(recipe):
+    numbers = [
+        key
+        for key, kinds in keys_of(schema_of(recipe, load([f"recipe={recipe}"]).loss.name)).items()
+        if {int, float} & set(kinds)
+    ]
+    group = "" if recipe == "moe" else "loss."
+    for key in (key for key in numbers if key.startswith(group) and "lora" not in key and key != "loss.gamma"):
+        for value in ("nan", "-1"):
+            with pytest.raises(ValueError, match=key.rpartition(".")[2]):
+                load([f"recipe={recipe}", f"{key}={value}"])

@@ -47,7 +47,8 @@ def finish(recipe):
 
 def pretrain(name, words, folder, loss=None):
     recipe = parsed(llm.pretrain, f"distloss_cpu(recipe={name})", f"{SHRUNK} {words} log.log_dir={folder}")
-    recipe.data.tokenizer = run.Config(Tokenizer)  # the stock one would be downloaded
+    assert fiddle.build(recipe.data.tokenizer).vocab_size == 50257  # that of GPT-2's, without its download
+    recipe.data.tokenizer = run.Config(Tokenizer)
     if loss:
         recipe.trainer.callbacks.append(run.Config(DistLoss, loss))
     return finish(recipe)

@@ -1,0 +1,47 @@
+"""``nemo-distloss eval``: a run's loss on what it has held out, or on another file."""
+
+import json
+import os
+import tempfile
+from argparse import Namespace
+
+from nemo_distloss import _console
+from nemo_distloss._environment import require_nemo
+from nemo_distloss.cli.launch import check_this_machine, is_a_rank, launch
+
+
+def eval_rank(path: str, which: str | None, overrides: list[str]) -> dict[str, object]:
+    from nemo_distloss.recipes.factories import for_this_machine  # isort: skip  (first: it prepares Megatron's import)
+    import fiddle
+
+    from nemo_distloss.runs.checkpoints import step_of
+    from nemo_distloss.runs.evaluation import Evaluation, assemble_evaluation
+    from nemo_distloss.runs.evaluation_config import evaluated
+
+    subject = evaluated(path, which, overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+        task = fiddle.build(for_this_machine(assemble_evaluation(subject, scratch), subject.config))
+        evaluation = next(each for each in task.keywords["trainer"].callbacks if isinstance(each, Evaluation))
+        evaluation.evaluated = subject
+        task()
+    step = step_of(subject.checkpoint) if "step=" in subject.checkpoint.name else None
+    return {"checkpoint": str(subject.checkpoint), "step": step, **evaluation.result}
+
+
+def run(options: Namespace) -> int:
+    require_nemo()
+    from nemo_distloss.models.tokenizer_files import open_saved_tokenizer
+    from nemo_distloss.runs.evaluation_config import evaluated
+    from nemo_distloss.runs.validate import world_size
+
+    subject = evaluated(options.run, options.checkpoint, options.overrides)
+    open_saved_tokenizer(subject.run / "tokenizer", subject.record.get("tokenizer_files", ()))
+    arguments = {"path": options.run, "which": options.checkpoint, "overrides": options.overrides}
+    if is_a_rank():
+        result = eval_rank(**arguments)
+    else:
+        check_this_machine(subject.config)
+        result = launch(eval_rank, arguments, world_size(subject.config))
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0" or not is_a_rank():
+        _console.note(json.dumps(result))
+    return 0

@@ -1,0 +1,48 @@
+"""Opens the files that a run is about to rely on, as far as that needs no NeMo and so no rank."""
+
+from pathlib import Path
+
+from nemo_distloss.models.context import read_context
+from nemo_distloss.models.vetting import check_index
+from nemo_distloss.runs import files
+from nemo_distloss.runs.checkpoints import last_checkpoint, nemo_checkpoint
+from nemo_distloss.runs.reference_file import REFERENCE, read_reference
+from nemo_distloss.runs.schema import Config
+
+
+def check_nothing_was_lost(run: Path) -> None:
+    """A run validates, and draws its curve, only once it has a checkpoint. Before that it may simply start again."""
+    had_one = files.read_lines(run / files.VALIDATION) or (run / "loss.png").exists()
+    steps = len(files.read_lines(run / files.METRICS))
+    if steps and had_one and last_checkpoint(run) is None and not any(run.glob("checkpoints/*-unfinished")):
+        raise ValueError(
+            f"{run} has the metrics of {steps} steps, but its checkpoints/ is missing or empty: restore it, "
+            "or choose another out_dir"
+        )
+
+
+def _check_source(source: str, config: Config) -> None:
+    from nemo_distloss.runs.source import hub_source, origin_of_source  # which imports transformers
+
+    if (checkpoint := nemo_checkpoint(Path(source))) is None:
+        hub_source(config)
+    else:
+        check_index(checkpoint / "weights", config.model.trust_checkpoint)
+        read_context(checkpoint)
+        origin_of_source(source, files.FORMAT)
+
+
+def check_files(config: Config) -> None:
+    run = Path(config.out_dir)
+    source = config.model.source
+    check_nothing_was_lost(run)
+    if checkpoint := last_checkpoint(run):
+        check_index(checkpoint / "weights", config.model.trust_checkpoint)
+        read_reference(run / REFERENCE)
+    if source is not None:
+        _check_source(source, config)
+    tokenizer = config.data.tokenizer or (source and not nemo_checkpoint(Path(source)) and source)
+    if tokenizer and tokenizer not in ("bytes", "words") and Path(tokenizer).is_dir():
+        from nemo_distloss.models.tokenizer_files import open_tokenizer
+
+        open_tokenizer(tokenizer)
