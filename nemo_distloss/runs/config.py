@@ -82,7 +82,7 @@ def _from_node(node: yaml.Node, key: str, path: Path) -> Iterator[Setting]:
                 raise ValueError(f"{origin}: defaults can only choose from {', '.join(_GROUPS)}, got {entry.value!r}")
     elif key:
         text = node.value if isinstance(node, yaml.ScalarNode) else None
-        value = yaml.safe_load(yaml.serialize(node)) if node.tag != _DATE else text
+        value = yaml.constructor.SafeConstructor().construct_document(node) if node.tag != _DATE else text
         if key.lower() != "defaults" or value is not None:
             yield Setting(key.strip().lower(), value, origin, text)
     else:

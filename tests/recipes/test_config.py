@@ -26,7 +26,7 @@ from nemo_distloss.runs.recipe import recipes
         ("trainer.lr=nan", "trainer.lr cannot be NaN"),
         ("trainer.lr=null", "trainer.lr needs a value, got null"),
         ("trainer.seed=4294967296", "trainer.seed must be in"),
-        ("out_dir=" + "[" * 2000, "nested too deeply"),
+        pytest.param("trainer.lr=" + "[" * 2000 + "]" * 2000, "nested too deeply", id="nested"),
         ("parallel.tp=0", "parallel.tp must be at least 1"),
         ("parallel.ep=2", "need a model with experts"),
         ("recipe=moe parallel.ep=2", r"parallel.dp \* parallel.tp \* parallel.cp = 1 .* parallel.ep"),

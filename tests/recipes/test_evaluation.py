@@ -56,12 +56,18 @@ def test_another_file_gives_what_it_would_have_if_held_out(megatron_ranks, tmp_p
     other.write_text("prompt,chosen,rejected\n" + "".join(f"{n} and {n}?,{2 * n},no idea\n" for n in range(13)))
     recipe = f"recipe=dpo {start} data.path={FIXTURES}/pairs.jsonl"
     train(megatron_ranks, tmp_path / "told", f"{recipe} data.validation_path={other} data.max_validation_samples=99")
-    train(megatron_ranks, tmp_path / "run", f"{recipe} data.validation_fraction=0")
+    first = tmp_path / "first.csv"
+    first.write_text("prompt,chosen,rejected\nWhy?,because,no\n")
+    train(megatron_ranks, tmp_path / "run", f"{recipe} data.validation_path={first}")
     result = evaluate(megatron_ranks, tmp_path / "run", f"data.path={other} parallel.dp=2")
     assert_as_validated(result, tmp_path / "told")
     assert result["val_loss"] != pytest.approx(math.log(2), 1e-5)
+
+
+def test_a_run_without_held_out_data_needs_a_file(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path, "data.validation_fraction=0 trainer.max_steps=1")
     with pytest.raises(ValueError, match="has held no data out"):
-        evaluate(megatron_ranks, tmp_path / "run")
+        evaluate(megatron_ranks, tmp_path)
 
 
 def test_a_source_or_data_that_changed_is_refused(megatron_ranks, tmp_path):
