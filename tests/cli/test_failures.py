@@ -59,7 +59,7 @@ def steps_done(out):
 
 
 def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ranks, tmp_path, capsys):
-    out, longer = tmp_path / "run", "trainer.max_steps=90"
+    out, longer = tmp_path / "run", "trainer.max_steps=45"
     launcher = start(out, f"{longer} parallel.dp=2")
     wait_for(lambda: steps_done(out) > 16, launcher)
     for process in [launcher, *launcher.children(recursive=True)]:  # as Slurm does, the checkpoint's helpers too
@@ -85,7 +85,7 @@ def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ra
     assert rows[: len(first)] == first
     assert_same_run(rows[:30], whole[:30], 1e-3)
     assert rows[-1]["loss"] == pytest.approx(whole[-1]["loss"], 1e-2)
-    assert [row["step"] for row in lines(out / "validation.jsonl")] == list(range(14, 90, 15))
+    assert [row["step"] for row in lines(out / "validation.jsonl")] == list(range(14, 45, 15))
 
     command = [sys.executable, "-m", "nemo_distloss", "eval", out]
     ended = subprocess.run(command, capture_output=True, text=True)

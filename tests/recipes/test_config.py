@@ -132,8 +132,9 @@ def test_text_stays_text(tmp_path, text):
 
 
 def test_a_key_left_empty_keeps_its_default(tmp_path):
-    text = "defaults:\nrecipe:\nout_dir:\nparallel:\nmodel:\n  num_layers:\n  lora:\ntrainer:\n  lr:\n  min_lr:\n"
+    text = "defaults:\nrecipe:\nout_dir:\nparallel:\nmodel:\n  num_layers:\n  lora:\ntrainer:\n  lr:\n"
     assert from_yaml(tmp_path, text) == load()
+    assert from_yaml(tmp_path, "trainer:\n  min_lr:\n") == load(["trainer.min_lr=null"])
     assert from_yaml(tmp_path, "model:\n  source: some/model\ntrainer:\n  lr:\n").trainer.lr == 2e-5
 
 
