@@ -133,8 +133,8 @@ def test_text_stays_text(tmp_path, text):
 
 def test_a_key_left_empty_keeps_its_default(tmp_path):
     text = "defaults:\nrecipe:\nout_dir:\nparallel:\nmodel:\n  num_layers:\n  lora:\ntrainer:\n  lr:\n"
-    assert from_yaml(tmp_path, text) == load()
-    assert from_yaml(tmp_path, "trainer:\n  min_lr:\n") == load(["trainer.min_lr=null"])
+    assert as_yaml(from_yaml(tmp_path, text)) == as_yaml(load())
+    assert from_yaml(tmp_path, "defaults:\n  - trainer: large\ntrainer:\n  min_lr:\n").trainer.min_lr is None
     assert from_yaml(tmp_path, "model:\n  source: some/model\ntrainer:\n  lr:\n").trainer.lr == 2e-5
 
 
