@@ -4,10 +4,11 @@ import json
 import os
 import tempfile
 from argparse import Namespace
+from pathlib import Path
 
 from nemo_distloss import _console
 from nemo_distloss._environment import require_nemo
-from nemo_distloss.cli.launch import check_this_machine, is_a_rank, launch
+from nemo_distloss.cli.launch import check_this_machine, import_nemo, is_a_rank, launch, own_rank
 
 
 def eval_rank(path: str, which: str | None, overrides: list[str]) -> dict[str, object]:
@@ -38,10 +39,11 @@ def run(options: Namespace) -> int:
     open_saved_tokenizer(subject.run / "tokenizer", subject.record.get("tokenizer_files", ()))
     arguments = {"path": options.run, "which": options.checkpoint, "overrides": options.overrides}
     if is_a_rank():
+        import_nemo(Path(os.devnull))
         result = eval_rank(**arguments)
     else:
         check_this_machine(subject.config)
         result = launch(eval_rank, arguments, world_size(subject.config))
-    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0" or not is_a_rank():
+    if not is_a_rank() or own_rank() == 0:
         _console.note(json.dumps(result))
     return 0

@@ -34,6 +34,20 @@ def is_a_rank() -> bool:
     return "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
 
 
+def own_rank() -> int:
+    """Of a process that ``is_a_rank``."""
+    return int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")))
+
+
+def import_nemo(log: Path) -> None:
+    """NeMo and Megatron warn of each optional package that they miss. That goes to ``log``."""
+    _console.divert(log)
+    try:
+        importlib.import_module("nemo_distloss.recipes.factories")
+    finally:
+        _console.restore()
+
+
 def check_this_machine(config: "Config") -> None:
     """That it can hold all ranks of a run."""
     from nemo_distloss.runs.validate import world_size

@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from nemo_distloss._environment import require_nemo
-from nemo_distloss.cli.launch import check_this_machine, is_a_rank, launch
+from nemo_distloss.cli.launch import check_this_machine, import_nemo, is_a_rank, launch, own_rank
 
 
 def train_rank(overrides: list[str], file: str | None) -> None:
@@ -27,18 +27,19 @@ def run(options: Namespace) -> int:
     if options.print_config:
         print(as_yaml(config), end="")
         return 0
+    folder = Path(config.out_dir)
+    logs = folder / "logs"
     if is_a_rank():
+        import_nemo(logs / f"rank-{own_rank()}.log")
         train_rank(options.overrides, options.config)
         return 0
     check_this_machine(config)
-    folder = Path(config.out_dir)
     ranks = world_size(config)
     try:
         if folder.exists():  # another run may be in the middle of writing the files
             lock.acquire(folder)
         check_files(config)
         lock.acquire(folder)
-        logs = folder / "logs"
         print(f"Starting recipe={config.recipe} on {ranks} rank{'s' * (ranks > 1)}; NeMo logs to {logs}/.", flush=True)
         arguments = {"overrides": options.overrides, "file": options.config}
         launch(train_rank, arguments, ranks, logs, {lock.LAUNCHER_HOLDS: str(folder)})

@@ -112,6 +112,16 @@ def test_help_shows_the_recipes_and_presets_without_a_warning():
     assert all(word in shown.stdout for word in ("recipe=embedding", "moe_dropless", "nemo-distloss train recipe=sft"))
 
 
+def test_a_rank_of_torchrun_keeps_import_warnings_to_its_log(tmp_path):
+    words = f"{SMALL} {QUICK} trainer.max_steps=1 trainer.accelerator=cpu out_dir={tmp_path}".split()
+    torchrun = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-m", *torchrun, "-m", "nemo_distloss", "train", *words]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert "[NeMo W" not in ended.stdout + ended.stderr
+    assert "[NeMo W" in (tmp_path / "logs/rank-0.log").read_text()
+
+
 def test_a_bad_config_starts_nothing(tmp_path, capsys):
     assert main(["train", "parallel.tp=3", f"out_dir={tmp_path}/run"]) == 1
     assert "parallel.tp" in capsys.readouterr().err
