@@ -37,7 +37,7 @@ def run(options: Namespace) -> int:
 
     subject = evaluated(options.run, options.checkpoint, options.overrides)
     open_saved_tokenizer(subject.run / "tokenizer", subject.record.get("tokenizer_files", ()))
-    arguments = {"path": options.run, "which": options.checkpoint, "overrides": options.overrides}
+    arguments = {"path": str(subject.checkpoint), "which": None, "overrides": options.overrides}
     if is_a_rank():
         import_nemo(Path(os.devnull))
         result = eval_rank(**arguments)

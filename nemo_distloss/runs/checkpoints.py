@@ -34,9 +34,13 @@ def validation_losses(run: Path) -> dict[int, float]:
     return {int(row["step"]): row.get("val_loss", math.nan) for row in files.read_lines(run / files.VALIDATION)}
 
 
+def _known_losses(run: Path) -> dict[int, float]:
+    return {step: loss for step, loss in validation_losses(run).items() if not math.isnan(loss)}
+
+
 def _best_first(run: Path) -> list[Path]:
     """Those without a ``val_loss`` come last. Among equals, the newer comes first."""
-    losses = {step: loss for step, loss in validation_losses(run).items() if not math.isnan(loss)}
+    losses = _known_losses(run)
     return sorted(own_checkpoints(run), key=lambda path: (losses.get(step_of(path), math.inf), -step_of(path)))
 
 
@@ -52,14 +56,26 @@ def _required_checkpoint(run: Path) -> Path:
     return checkpoint
 
 
+def _best_checkpoint(run: Path) -> Path:
+    losses = _known_losses(run)
+    kept = [path for path in _best_first(run) if step_of(path) in losses]
+    if not kept:
+        raise ValueError(f"no checkpoint in {run} has been validated, so none is the best")
+    best = min(losses, key=losses.__getitem__)
+    if losses[best] < losses[step_of(kept[0])]:
+        raise ValueError(
+            f"{run} was best at step {best}, which only trainer.keep_checkpoints would have kept. "
+            f"The best that it still has is --checkpoint {step_of(kept[0])}."
+        )
+    return kept[0]
+
+
 def _named_checkpoint(run: Path, which: str) -> Path:
     last = _required_checkpoint(run)
     if which == "last":
         return last
     if which == "best":
-        if scored := [path for path in _best_first(run) if step_of(path) in validation_losses(run)]:
-            return scored[0]
-        raise ValueError(f"no checkpoint in {run} has been validated, so none is the best")
+        return _best_checkpoint(run)
     kept = own_checkpoints(run)
     for path in kept:
         if which in (str(step_of(path)), f"step={step_of(path)}", path.name):

@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -177,10 +177,13 @@ def _fit_learning_rate(config: Config, given: Collection[str]) -> None:
     trainer.lr = lr
 
 
-def _is_left_as_it_is(setting: Setting, keys: Mapping[str, tuple[object, ...]]) -> bool:
-    """YAML reads a key that is left empty as null. Where null is no value that it could have, it keeps its own."""
-    takes_null = types.NoneType in keys[setting.key] and setting.key.removeprefix("model.") not in NEEDED_SIZES
-    return setting.value is None and setting.text == "" and not takes_null
+def _is_left_as_it_is(setting: Setting, kinds: tuple[object, ...], config: Any) -> bool:
+    """YAML reads what is left empty as null. That must not remove a group or a size, nor bring a group into being."""
+    if setting.value is not None or setting.text != "":
+        return False
+    is_group = any(map(dataclasses.is_dataclass, kinds))
+    is_needed = types.NoneType not in kinds or setting.key.removeprefix("model.") in ("family", *NEEDED_SIZES)
+    return is_group or is_needed or OmegaConf.select(config, setting.key.rpartition(".")[0]) is None
 
 
 def _value(setting: Setting, kinds: tuple[object, ...]) -> Any:
@@ -206,10 +209,11 @@ def resolve(settings: list[Setting]) -> Config:
         for setting in settings:
             if setting.key not in keys:
                 raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
-            if setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, keys):
+            kinds = keys[setting.key]
+            if setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, kinds, config):
                 given.add(setting.key)
                 nested = OmegaConf.create()
-                OmegaConf.update(nested, setting.key, _value(setting, keys[setting.key]))
+                OmegaConf.update(nested, setting.key, _value(setting, kinds))
                 config = OmegaConf.merge(config, nested)
         setting = Setting("the config", "incomplete")
         result = typing.cast(Config, OmegaConf.to_object(config))

@@ -8,6 +8,7 @@ import fiddle as fdl
 import lightning.pytorch as pl
 import nemo_run as run
 import torch
+import torch.distributed as dist
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning import io
@@ -25,6 +26,8 @@ from nemo_distloss.runs.assemble import data_module, optimizer, trainer_with
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.evaluation_config import Evaluated, found_again
 from nemo_distloss.runs.folder import RunFolder
+from nemo_distloss.runs.loop import die_at_signals
+from nemo_distloss.runs.progress import pools
 from nemo_distloss.runs.recall import recall
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.record import data_identity
@@ -43,6 +46,10 @@ class Evaluation(pl.Callback, io.IOMixin):
 
     def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
         folder, checkpoint, record, config, _, is_held_out = self.evaluated
+        chosen = [""] * trainer.world_size
+        dist.all_gather_object(chosen, checkpoint.name)
+        if len(set(chosen)) > 1:
+            raise ValueError(f"the run in {folder} has saved while these ranks were starting: give --checkpoint STEP")
         vet(checkpoint / "weights", config.model.trust_checkpoint, "module.")
         if is_held_out and data_identity(trainer.datamodule)["content"] != record["data"].get("content"):
             data = config.data.path or "the default data"
@@ -85,6 +92,9 @@ class Evaluation(pl.Callback, io.IOMixin):
         return reference.new_zeros(data.num_samples(), 2).index_copy_(0, torch.tensor(data.held_out), reference)
 
     def on_validation_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
+        die_at_signals(trainer)
+        for pool in pools(trainer, pl_module.config):
+            say(pool)
         data = trainer.datamodule
         if isinstance(data, PreferenceData) and getattr(loss_callback(trainer).formula, "needs_reference", False):
             data.reference = self._reference(trainer, data)

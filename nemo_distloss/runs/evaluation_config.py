@@ -1,12 +1,12 @@
 """The config with which a run is evaluated: its own, as its checkpoint describes it. It imports no NeMo."""
 
 import dataclasses
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nemo_distloss._numbers import round_up
 from nemo_distloss.models.context import Call, context_file, read_context
 from nemo_distloss.models.vetting import check_index, reading
 from nemo_distloss.runs import files
@@ -17,6 +17,7 @@ from nemo_distloss.runs.reference_file import REFERENCE, read_reference
 from nemo_distloss.runs.schema import Config, Data
 from nemo_distloss.runs.validate import check_model_fits, indexed_prefix, validate
 
+_WITHIN_A_MODEL = ("tensor_model", "pipeline_model", "context")
 _OF_ANOTHER_FILE = ("data.format", "data.seq_length", "data.max_validation_samples")
 _OPEN_KEYS = (
     "data.path",
@@ -56,9 +57,10 @@ def _indexed_data(data: Mapping[Any, Any], trainer: Mapping[Any, Any]) -> dict[s
         keys = {"data.path": paths["train"][0], "data.validation_path": paths["validation"][0]}
     else:
         keys = {"data.path": paths[0], "data.validation_fraction": float(data["split"].split(",")[1])}
+    if batches := trainer["limit_val_batches"]:
+        keys["data.max_validation_samples"] = batches * data["global_batch_size"]
     return keys | {
         "data.cache_dir": data.get("index_mapping_dir"),
-        "data.max_validation_samples": max(1, trainer["limit_val_batches"]) * data["global_batch_size"],
         "trainer.max_steps": trainer["max_steps"],
         "trainer.checkpoint_interval": trainer["val_check_interval"],
     }
@@ -99,6 +101,35 @@ def _all_of(path: str) -> dict[str, Any]:
     return keys | {"data.validation_fraction": 1, "data.max_validation_samples": sys.maxsize}
 
 
+def _pool_as_trained(config: Config, checkpoint: Path) -> None:
+    """In-batch negatives come from the micro-batches of all data-parallel ranks, and more of them raise the loss."""
+    trainer = read_context(checkpoint)["trainer"].arguments
+    with reading(context_file(checkpoint)):
+        strategy = trainer["strategy"].arguments
+        ranks_of_a_model = math.prod(strategy.get(f"{kind}_parallel_size", 1) for kind in _WITHIN_A_MODEL)
+        pool = config.data.micro_batch_size * trainer["devices"] * trainer["num_nodes"] // ranks_of_a_model
+    if config.parallel.dp < 1 or pool % config.parallel.dp:
+        raise ValueError(
+            f"the run's in-batch negatives pool {pool} examples, which parallel.dp = {config.parallel.dp} does not "
+            "divide. For another pool, and so another loss, give data.micro_batch_size."
+        )
+    config.data.micro_batch_size = pool // config.parallel.dp
+
+
+def _fit_global_batch(config: Config) -> None:
+    """The smallest that the layout allows, if the run's own does not fit. It changes no result."""
+    data = config.data
+    parallel = config.parallel
+    smallest = max(1, data.micro_batch_size * parallel.dp * (parallel.pp if parallel.vp > 1 else 1))
+    if data.global_batch_size % smallest or _ends_in_a_partial_batch(data):
+        data.global_batch_size = smallest
+
+
+def _ends_in_a_partial_batch(data: Data) -> bool:
+    """Of Megatron's files, which NeMo's module would leave out."""
+    return bool(indexed_prefix(data.path) and data.max_validation_samples % data.global_batch_size)
+
+
 def evaluated(path: str, which: str | None, overrides: Sequence[str]) -> Evaluated:
     run, checkpoint = run_and_checkpoint(Path(path), which)
     record = files.read_record(run)
@@ -111,13 +142,18 @@ def evaluated(path: str, which: str | None, overrides: Sequence[str]) -> Evaluat
         keys |= _all_of(str(named["data.path"].value))
     config = resolve([*(Setting(key, value) for key, value in keys.items()), *given])
     data = config.data
-    parallel = config.parallel
-    if "data.global_batch_size" not in named:  # it changes no result
-        together = data.micro_batch_size * parallel.dp * (parallel.pp if parallel.vp > 1 else 1)
-        data.global_batch_size = round_up(data.global_batch_size, max(1, together))
+    if record["loss"].get("in_batch") and record["loss"].get("gather") and "data.micro_batch_size" not in named:
+        _pool_as_trained(config, checkpoint)
+    if "data.global_batch_size" not in named:
+        _fit_global_batch(config)
     if not (data.validation_fraction or data.validation_path):
         raise ValueError(f"the run in {run} has held no data out: give data.path=FILE")
     validate(config, dataclasses.replace(recipes()[config.recipe], takes_source=True, needs_experts=False))
+    if _ends_in_a_partial_batch(data):
+        raise ValueError(
+            f"Megatron's .bin data are scored in whole batches, and the {data.max_validation_samples} samples to score "
+            f"are no multiple of {data.global_batch_size}: change the layout or the batch sizes"
+        )
     check_model_fits(config, record["model"])
     check_index(checkpoint / "weights", config.model.trust_checkpoint)
     read_reference(run / REFERENCE)

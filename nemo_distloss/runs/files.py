@@ -7,6 +7,7 @@ from typing import Any
 RECORD = "run.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
+HAS_SAVED = ".has-saved"  # tells a run that has lost its checkpoints from one that never had any
 FORMAT = 2  # a run keeps the format that it was started in, and with it the rules for its tokens
 _REQUIRED: dict[str, Any] = {
     "format": int,

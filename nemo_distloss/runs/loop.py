@@ -21,6 +21,14 @@ from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.runs.saving import save_now
 
 
+def die_at_signals(trainer: nl.Trainer) -> None:
+    """For when there is nothing to save. Lightning's handler may have taken one already."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if trainer.received_sigterm:
+        signal.raise_signal(signal.SIGTERM)
+
+
 class _Steps(NoValOnRestartTrainingLoop):
     received = 0  # the signal
 
@@ -60,8 +68,7 @@ class _Fit(_FitLoop):
         return False
 
     def on_run_start(self) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # before the first step there is nothing to save
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        die_at_signals(self.trainer)
         super().on_run_start()
         if self._misses_a_validation():
             self._validate()

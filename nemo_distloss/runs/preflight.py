@@ -11,8 +11,9 @@ from nemo_distloss.runs.schema import Config
 
 
 def check_nothing_was_lost(run: Path) -> None:
-    """A run validates, and draws its curve, only once it has a checkpoint. Before that it may simply start again."""
-    had_one = files.read_lines(run / files.VALIDATION) or (run / "loss.png").exists()
+    """Before its first checkpoint, a run may simply start again."""
+    signs = files.HAS_SAVED, "loss.png"  # release 0.1.0 leaves only its curve and its validations
+    had_one = any((run / name).exists() for name in signs) or files.read_lines(run / files.VALIDATION)
     steps = len(files.read_lines(run / files.METRICS))
     if steps and had_one and last_checkpoint(run) is None and not any(run.glob("checkpoints/*-unfinished")):
         raise ValueError(

@@ -13,6 +13,7 @@ from nemo.collections import llm
 from torch import Tensor
 
 from nemo_distloss.runs.checkpoints import surplus_checkpoints
+from nemo_distloss.runs.files import HAS_SAVED
 from nemo_distloss.stored import storable
 
 
@@ -66,6 +67,8 @@ class Checkpoints(nl.ModelCheckpoint):
     def _save_last_checkpoint(self, trainer: nl.Trainer, monitor_candidates: dict[str, Tensor]) -> None:
         with _shielding_new_processes():
             super()._save_last_checkpoint(trainer, monitor_candidates)
+        if trainer.is_global_zero:
+            Path(self.dirpath).with_name(HAS_SAVED).touch()
         self._remove_surplus(trainer)
 
     def _should_remove_checkpoint(self, trainer: nl.Trainer, previous: str, current: str) -> bool:

@@ -106,6 +106,17 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert_all_gone(family)
 
 
+def test_a_stopped_evaluation_says_so_by_its_status(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path, "recipe=embedding")
+    pairs = (json.dumps({"query": f"what is {n}?", "positive": f"it is {n}"}) for n in range(5000))
+    (tmp_path / "many.jsonl").write_text("\n".join(pairs))
+    command = [sys.executable, "-m", "nemo_distloss", "eval", tmp_path, f"data.path={tmp_path}/many.jsonl"]
+    launcher = subprocess.Popen([*command, "data.max_validation_samples=5000"], stdout=subprocess.PIPE, text=True)
+    assert any("In-batch negatives pool" in line for line in launcher.stdout)
+    launcher.terminate()
+    assert launcher.wait(20) == 143
+
+
 def test_help_shows_the_recipes_and_presets_without_a_warning():
     shown = subprocess.run([sys.executable, "-m", "nemo_distloss", "train", "--help"], capture_output=True, text=True)
     assert shown.stderr == ""

@@ -40,6 +40,9 @@ def test_the_best_and_the_last_are_kept_and_can_be_chosen(megatron_ranks, tmp_pa
     assert weights[0] == weights[1] != weights[2]
     assert main(["export", str(run), str(tmp_path / "none"), "--checkpoint=77"]) == 1
     assert "a step that" in capsys.readouterr().err
+    shutil.rmtree(run / f"checkpoints/step={best}-last")
+    with pytest.raises(ValueError, match=f"best at step {best}, .* --checkpoint {second}"):
+        evaluate(megatron_ranks, run, which="best")
 
 
 @pytest.mark.parametrize(
@@ -72,16 +75,17 @@ def test_a_lost_validation_is_made_up_and_copies_are_left_alone(megatron_ranks, 
 
 
 def test_metrics_outlive_the_checkpoints(megatron_ranks, tmp_path, capsys):
-    rows = train(megatron_ranks, tmp_path)
+    whole = "data.validation_fraction=0"
+    rows = train(megatron_ranks, tmp_path, whole)
+    (tmp_path / "loss.png").unlink()  # as if it had not ended
     shutil.rmtree(tmp_path / "checkpoints")
-    train(megatron_ranks, tmp_path, refused="metrics of 3 steps, but its checkpoints/ is missing")
+    train(megatron_ranks, tmp_path, whole, refused="metrics of 3 steps, but its checkpoints/ is missing")
     assert main(["train", f"out_dir={tmp_path}"]) == 1
     assert "checkpoints/ is missing" in capsys.readouterr().err
     assert lines(tmp_path / "metrics.jsonl") == rows
 
-    for name in ("validation.jsonl", "loss.png"):  # as if it was killed before its first checkpoint
-        (tmp_path / name).unlink()
-    assert "Steps 0 to 2 have no checkpoint" in train(megatron_ranks, tmp_path, says=True)
+    (tmp_path / ".has-saved").unlink()  # as if it was killed before its first checkpoint
+    assert "Steps 0 to 2 have no checkpoint" in train(megatron_ranks, tmp_path, whole, says=True)
     assert lines(tmp_path / "logs/superseded-metrics.jsonl") == rows
 
 

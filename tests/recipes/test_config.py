@@ -138,6 +138,14 @@ def test_a_key_left_empty_keeps_its_default(tmp_path):
     assert from_yaml(tmp_path, "model:\n  source: some/model\ntrainer:\n  lr:\n").trainer.lr == 2e-5
 
 
+@pytest.mark.parametrize(
+    ("recipe", "key"),
+    [("gpt", "moe.capacity_factor"), ("gpt", "family"), ("moe", "moe"), ("sft", "lora.rank"), ("sft", "lora.alpha")],
+)
+def test_an_empty_key_neither_makes_nor_removes_a_group(tmp_path, recipe, key):
+    assert from_yaml(tmp_path, f"recipe: {recipe}\nmodel.{key}:\n").model == load([f"recipe={recipe}"]).model
+
+
 @pytest.mark.parametrize("text", ["a: " + "[" * 5000 + "]" * 5000, "{a: " * 5000 + "}" * 5000, "a: &a {b: *a}"])
 def test_deep_nesting_is_named(tmp_path, text):
     with pytest.raises(ValueError, match=r"run\.yaml is nested too deeply"):

@@ -11,6 +11,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.runs.evaluation_config import evaluated
 from tests.recipes.harness import evaluate, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -47,6 +48,13 @@ def test_the_held_out_data_at_another_layout(megatron_ranks, tmp_path, recipe, l
     assert contents(tmp_path) == before
     if "embedding" in recipe:
         assert result["recall@10"] == json.loads((tmp_path / "recall.json").read_text())["after"]["recall@10"]
+
+
+def test_in_batch_negatives_keep_their_pool(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path, "recipe=embedding parallel.dp=2 parallel.tp=2")
+    assert_as_validated(evaluate(megatron_ranks, tmp_path), tmp_path)
+    with pytest.raises(ValueError, match="pool 4 examples"):
+        evaluate(megatron_ranks, tmp_path, "parallel.dp=3")
 
 
 @pytest.mark.parametrize("start", ["", f"model.source={FIXTURES}/source model.lora.rank=2 trainer.lr=0.01"])
@@ -92,6 +100,12 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
     assert_as_validated(evaluate(megatron_ranks, tmp_path / "run"), tmp_path / "run")
     result = evaluate(megatron_ranks, tmp_path / "run", f"data.path={tmp_path}/corpus.bin")
     assert result["val_loss"] == pytest.approx(math.log(261), 0.02)
+    with pytest.raises(ValueError, match="the 8 samples to score are no multiple of 6"):
+        evaluate(megatron_ranks, tmp_path / "run", "parallel.dp=3")
+
+    data = f"data.path={tmp_path}/corpus.bin"
+    train(megatron_ranks, tmp_path / "all", f"{data} data.tokenizer=bytes data.validation_fraction=0")
+    assert evaluated(str(tmp_path / "all"), None, [data]).config.data.max_validation_samples == 1024
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "bert", "dpo"])
