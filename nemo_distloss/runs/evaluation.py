@@ -27,7 +27,6 @@ from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.evaluation_config import Evaluated, found_again
 from nemo_distloss.runs.folder import RunFolder
 from nemo_distloss.runs.loop import die_at_signals
-from nemo_distloss.runs.progress import pools
 from nemo_distloss.runs.recall import recall
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.record import data_identity
@@ -93,8 +92,6 @@ class Evaluation(pl.Callback, io.IOMixin):
 
     def on_validation_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         die_at_signals(trainer)
-        for pool in pools(trainer, pl_module.config):
-            say(pool)
         data = trainer.datamodule
         if isinstance(data, PreferenceData) and getattr(loss_callback(trainer).formula, "needs_reference", False):
             data.reference = self._reference(trainer, data)

@@ -1,7 +1,6 @@
 """The config with which a run is evaluated: its own, as its checkpoint describes it. It imports no NeMo."""
 
 import dataclasses
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,6 @@ from nemo_distloss.runs.reference_file import REFERENCE, read_reference
 from nemo_distloss.runs.schema import Config, Data
 from nemo_distloss.runs.validate import check_model_fits, indexed_prefix, validate
 
-_WITHIN_A_MODEL = ("tensor_model", "pipeline_model", "context")
 _OF_ANOTHER_FILE = ("data.format", "data.seq_length", "data.max_validation_samples")
 _OPEN_KEYS = (
     "data.path",
@@ -101,21 +99,6 @@ def _all_of(path: str) -> dict[str, Any]:
     return keys | {"data.validation_fraction": 1, "data.max_validation_samples": sys.maxsize}
 
 
-def _pool_as_trained(config: Config, checkpoint: Path) -> None:
-    """In-batch negatives come from the micro-batches of all data-parallel ranks, and more of them raise the loss."""
-    trainer = read_context(checkpoint)["trainer"].arguments
-    with reading(context_file(checkpoint)):
-        strategy = trainer["strategy"].arguments
-        ranks_of_a_model = math.prod(strategy.get(f"{kind}_parallel_size", 1) for kind in _WITHIN_A_MODEL)
-        pool = config.data.micro_batch_size * trainer["devices"] * trainer["num_nodes"] // ranks_of_a_model
-    if config.parallel.dp < 1 or pool % config.parallel.dp:
-        raise ValueError(
-            f"the run's in-batch negatives pool {pool} examples, which parallel.dp = {config.parallel.dp} does not "
-            "divide. For another pool, and so another loss, give data.micro_batch_size."
-        )
-    config.data.micro_batch_size = pool // config.parallel.dp
-
-
 def _fit_global_batch(config: Config) -> None:
     """The smallest that the layout allows, if the run's own does not fit. It changes no result."""
     data = config.data
@@ -142,8 +125,6 @@ def evaluated(path: str, which: str | None, overrides: Sequence[str]) -> Evaluat
         keys |= _all_of(str(named["data.path"].value))
     config = resolve([*(Setting(key, value) for key, value in keys.items()), *given])
     data = config.data
-    if record["loss"].get("in_batch") and record["loss"].get("gather") and "data.micro_batch_size" not in named:
-        _pool_as_trained(config, checkpoint)
     if "data.global_batch_size" not in named:
         _fit_global_batch(config)
     if not (data.validation_fraction or data.validation_path):

@@ -29,7 +29,7 @@ _KERNELS = {"cpu": "C++", "triton": "Triton", "torch": "plain torch"}
 _QUIET_SECONDS = 30
 
 
-def pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
+def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
     """What couples examples, and so must stay the same for two layouts to agree."""
     size = trainer.datamodule.micro_batch_size
     ranks = size_of(loss_callback(trainer).groups.dp)
@@ -62,7 +62,7 @@ class Progress(pl.Callback, io.IOMixin):
         self._started = self._shown = self._lr = 0.0
 
     def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
-        for pool in pools(trainer, pl_module.config):
+        for pool in _pools(trainer, pl_module.config):
             say(pool)
         if isinstance(pl_module, LoraModel):
             experts = " The experts and their routers are not adapted." if pl_module.config.num_moe_experts else ""

@@ -112,7 +112,8 @@ def test_a_stopped_evaluation_says_so_by_its_status(megatron_ranks, tmp_path):
     (tmp_path / "many.jsonl").write_text("\n".join(pairs))
     command = [sys.executable, "-m", "nemo_distloss", "eval", tmp_path, f"data.path={tmp_path}/many.jsonl"]
     launcher = subprocess.Popen([*command, "data.max_validation_samples=5000"], stdout=subprocess.PIPE, text=True)
-    assert any("In-batch negatives pool" in line for line in launcher.stdout)
+    assert any("samples to score" in line for line in launcher.stdout)
+    time.sleep(3)  # into the validation, where Lightning would answer with a status of 0
     launcher.terminate()
     assert launcher.wait(20) == 143
 

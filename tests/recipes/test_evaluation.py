@@ -50,11 +50,10 @@ def test_the_held_out_data_at_another_layout(megatron_ranks, tmp_path, recipe, l
         assert result["recall@10"] == json.loads((tmp_path / "recall.json").read_text())["after"]["recall@10"]
 
 
-def test_in_batch_negatives_keep_their_pool(megatron_ranks, tmp_path):
-    train(megatron_ranks, tmp_path, "recipe=embedding parallel.dp=2 parallel.tp=2")
+@pytest.mark.parametrize("recipe", ["embedding", "moe"])
+def test_a_loss_that_couples_examples_on_fewer_ranks(megatron_ranks, tmp_path, recipe):
+    train(megatron_ranks, tmp_path, f"recipe={recipe} parallel.dp=2")
     assert_as_validated(evaluate(megatron_ranks, tmp_path), tmp_path)
-    with pytest.raises(ValueError, match="pool 4 examples"):
-        evaluate(megatron_ranks, tmp_path, "parallel.dp=3")
 
 
 @pytest.mark.parametrize("start", ["", f"model.source={FIXTURES}/source model.lora.rank=2 trainer.lr=0.01"])
