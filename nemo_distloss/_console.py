@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -75,3 +76,13 @@ def restore() -> None:
     while _terminal:
         with suppress(BrokenPipeError), _terminal.pop() as stream:
             os.dup2(stream.fileno(), len(_terminal) + 1)
+
+
+@contextmanager
+def diverted(log: Path) -> Iterator[None]:
+    """For importing NeMo or Megatron, which warn of each optional package that they miss."""
+    divert(log)
+    try:
+        yield
+    finally:
+        restore()

@@ -1,9 +1,10 @@
 """``nemo-distloss export``: a run's checkpoint as a folder for transformers."""
 
-import warnings
+import os
 from argparse import Namespace
 from pathlib import Path
 
+from nemo_distloss import _console
 from nemo_distloss._environment import import_megatron, require_nemo
 from nemo_distloss.models.vetting import check_entries, check_index
 from nemo_distloss.runs import files
@@ -21,8 +22,7 @@ def run(options: Namespace) -> int:
     check_entries(
         (entry for entry in entries if entry.is_tensor and entry.key.startswith("module.")), options.trust_checkpoint
     )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of Transformer Engine and Apex
+    with _console.diverted(Path(os.devnull)):
         import_megatron()  # the checkpoint's index names its classes
     from nemo_distloss.models.checkpoint import described_settings
     from nemo_distloss.models.export import export

@@ -40,12 +40,8 @@ def own_rank() -> int:
 
 
 def import_nemo(log: Path) -> None:
-    """NeMo and Megatron warn of each optional package that they miss. That goes to ``log``."""
-    _console.divert(log)
-    try:
+    with _console.diverted(log):
         importlib.import_module("nemo_distloss.recipes.factories")
-    finally:
-        _console.restore()
 
 
 def check_this_machine(config: "Config") -> None:

@@ -124,6 +124,13 @@ def test_help_shows_the_recipes_and_presets_without_a_warning():
     assert all(word in shown.stdout for word in ("recipe=embedding", "moe_dropless", "nemo-distloss train recipe=sft"))
 
 
+def test_export_starts_without_a_warning(megatron_ranks, tmp_path):
+    train(megatron_ranks, tmp_path / "run")
+    command = [sys.executable, "-m", "nemo_distloss", "export", tmp_path / "run", tmp_path / "out"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
+
+
 def test_a_rank_of_torchrun_keeps_import_warnings_to_its_log(tmp_path):
     words = f"{SMALL} {QUICK} trainer.max_steps=1 trainer.accelerator=cpu out_dir={tmp_path}".split()
     torchrun = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
