@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_distloss.cli.main import _parser
+from nemo_distloss.cli.main import _parse
 from nemo_distloss.runs.config import keys_of, load, schema_of
 from nemo_distloss.runs.recipe import recipes
 
@@ -26,7 +26,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(code, str(page), "exec"), namespace)
     for line in "\n".join(blocks(page, "sh")).splitlines():
         if line.startswith("nemo-distloss "):
-            options = _parser().parse_args(shlex.split(line, comments=True)[1:])
+            options = _parse(shlex.split(line, comments=True)[1:])
             for name in re.findall(r"data\.path=(\S+)", line):
                 Path(name).touch()
             assert options.command != "train" or load(options.overrides)

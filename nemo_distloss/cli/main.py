@@ -55,16 +55,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser, arguments = _parser(), list(sys.argv[1:] if arguments is None else arguments)
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
     options, rest = parser.parse_known_args(arguments)
     if options.command in ("train", "eval"):  # overrides may stand on both sides of a flag
         options.overrides += [word for word in rest if not word.startswith("-")]
         rest = [word for word in rest if word.startswith("-")]
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(arguments)
     if options.version or options.command is None:
-        print(__version__ if options.version else parser.format_help())
+        print(__version__ if options.version else _parser().format_help())
         return 0
     try:
         return importlib.import_module(f"nemo_distloss.cli.{options.command}").run(options)
