@@ -11,7 +11,7 @@ from nemo_distloss._environment import require_nemo
 from nemo_distloss.cli.launch import check_this_machine, import_nemo, is_a_rank, launch, own_rank
 
 
-def eval_rank(path: str, which: str | None, overrides: list[str]) -> dict[str, object]:
+def eval_rank(checkpoint: str, overrides: list[str]) -> dict[str, object]:
     from nemo_distloss.recipes.factories import for_this_machine  # isort: skip  (first: it prepares Megatron's import)
     import fiddle
 
@@ -19,7 +19,7 @@ def eval_rank(path: str, which: str | None, overrides: list[str]) -> dict[str, o
     from nemo_distloss.runs.evaluation import Evaluation, assemble_evaluation
     from nemo_distloss.runs.evaluation_config import evaluated
 
-    subject = evaluated(path, which, overrides)
+    subject = evaluated(checkpoint, None, overrides)
     with tempfile.TemporaryDirectory() as scratch:
         task = fiddle.build(for_this_machine(assemble_evaluation(subject, scratch), subject.config))
         evaluation = next(each for each in task.keywords["trainer"].callbacks if isinstance(each, Evaluation))
@@ -37,7 +37,7 @@ def run(options: Namespace) -> int:
 
     subject = evaluated(options.run, options.checkpoint, options.overrides)
     open_saved_tokenizer(subject.run / "tokenizer", subject.record.get("tokenizer_files", ()))
-    arguments = {"path": str(subject.checkpoint), "which": None, "overrides": options.overrides}
+    arguments = {"checkpoint": str(subject.checkpoint), "overrides": options.overrides}
     if is_a_rank():
         import_nemo(Path(os.devnull))
         result = eval_rank(**arguments)

@@ -35,11 +35,13 @@ def run(options: Namespace) -> int:
         return 0
     check_this_machine(config)
     ranks = world_size(config)
+    is_new = not folder.exists()
     try:
-        if folder.exists():  # another run may be in the middle of writing the files
+        if not is_new:  # another run may be in the middle of writing the files
             lock.acquire(folder)
         check_files(config)
-        lock.acquire(folder)
+        if is_new:  # only now, so that a refused run leaves no folder
+            lock.acquire(folder)
         print(f"Starting recipe={config.recipe} on {ranks} rank{'s' * (ranks > 1)}; NeMo logs to {logs}/.", flush=True)
         arguments = {"overrides": options.overrides, "file": options.config}
         launch(train_rank, arguments, ranks, logs, {lock.LAUNCHER_HOLDS: str(folder)})

@@ -22,11 +22,20 @@ def check_nothing_was_lost(run: Path) -> None:
         )
 
 
+def _check_tokenizer(name: str | None) -> None:
+    if name and name not in ("bytes", "words") and Path(name).is_dir():
+        from nemo_distloss.models.tokenizer_files import open_tokenizer
+
+        open_tokenizer(name)
+
+
 def _check_source(source: str, config: Config) -> None:
     from nemo_distloss.runs.source import hub_source, origin_of_source  # which imports transformers
 
     if (checkpoint := nemo_checkpoint(Path(source))) is None:
         hub_source(config)
+        if not config.data.tokenizer:
+            _check_tokenizer(source)
     else:
         check_index(checkpoint / "weights", config.model.trust_checkpoint)
         read_context(checkpoint)
@@ -42,8 +51,4 @@ def check_files(config: Config) -> None:
         read_reference(run / REFERENCE)
     if source is not None:
         _check_source(source, config)
-    tokenizer = config.data.tokenizer or (source and not nemo_checkpoint(Path(source)) and source)
-    if tokenizer and tokenizer not in ("bytes", "words") and Path(tokenizer).is_dir():
-        from nemo_distloss.models.tokenizer_files import open_tokenizer
-
-        open_tokenizer(tokenizer)
+    _check_tokenizer(config.data.tokenizer)

@@ -27,6 +27,10 @@ def wait_for(condition, process):
         time.sleep(0.002)
 
 
+def steps_done(out):
+    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+
+
 def assert_all_gone(processes):
     _, alive = psutil.wait_procs(processes, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
@@ -35,7 +39,7 @@ def assert_all_gone(processes):
 def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_path):
     out, metrics = tmp_path / "run", tmp_path / "run/metrics.jsonl"
     launcher = start(out, "parallel.dp=2")
-    wait_for(lambda: metrics.exists() and metrics.read_text().count("\n") > 17, launcher)
+    wait_for(lambda: steps_done(out) > 17, launcher)
     family = launcher.children(recursive=True)
     launcher.children()[1].kill()  # one rank, during a step
     assert launcher.wait(20) == 1
@@ -52,10 +56,6 @@ def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_pat
     with metrics.open("a") as file:
         file.write('{"step": 30, "lo')
     assert_same_run(train(megatron_ranks, out, RUN), train(megatron_ranks, tmp_path / "whole", RUN), 1e-3)
-
-
-def steps_done(out):
-    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
 
 
 def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ranks, tmp_path, capsys):

@@ -50,8 +50,9 @@ def train(ranks, out_dir, overrides="", refused=None, says=False):
 
 
 def evaluate(ranks, run, overrides="", which=None, refused=None):
-    arguments = str(run), which, overrides.split()
-    return ranks(world_size(evaluated(*arguments).config), _on_rank, eval_rank, arguments, refused)[0]
+    subject = evaluated(str(run), which, overrides.split())
+    arguments = str(subject.checkpoint), overrides.split()
+    return ranks(world_size(subject.config), _on_rank, eval_rank, arguments, refused)[0]
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):

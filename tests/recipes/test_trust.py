@@ -135,7 +135,7 @@ def train_on_the_focal_loss(folder):
         _console.restore()
 
 
-def test_a_users_own_loss_opens_if_it_is_imported_or_trusted(megatron_ranks, tmp_path, capfd):
+def test_a_users_own_loss_opens_if_it_is_imported_or_trusted(megatron_ranks, tmp_path):
     megatron_ranks(1, train_on_the_focal_loss, tmp_path)
     expected = pytest.approx(lines(tmp_path / "validation.jsonl")[-1]["val_focal"])
     assert evaluate(megatron_ranks, tmp_path)["val_loss"] == expected
