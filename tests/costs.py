@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 MIB = 2**20
-PRODUCTS = {"mm", "addmm", "addmm_"}
+PRODUCTS = {"mm", "addmm", "addmm_", "_grouped_mm"}
 NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "detach", "_unsafe_view", "lift_fresh", "device"}
 
 
@@ -50,10 +50,13 @@ class Costs(TorchDispatchMode):
         if operator.is_view or name in NO_LAUNCH:
             return result
         self.operators.append(name)
-        if name in PRODUCTS:
+        if name == "_grouped_mm":
+            self.multiplications += args[0].numel() * args[1].shape[-1]
+        elif name in PRODUCTS:
             left = args[0] if name == "mm" else args[1]
             self.multiplications += result.numel() * left.shape[1]
         else:
-            read = [] if name.startswith("new_") else inputs
+            read = [] if name.startswith("new_") else outputs if name == "index_select" else inputs
+            outputs += inputs[2:3] if name == "activate_backward_" else []
             self.moved += sum(map(size_in_memory, read + (outputs or inputs[:1]))) / MIB
         return result

@@ -22,6 +22,28 @@ def moe(x, gate, fc1, fc2, k, normalize=True, kept=None):
     return torch.stack(rows), balance, logits.logsumexp(-1).square().mean()
 
 
+def deepseek_moe(x, gate, fc1, fc2, k, groups=1, group_topk=1, bias=0, scale=1, choices=None):
+    """DeepSeek-V3's equations 12 to 16, a token at a time. Returns the output and the choices."""
+    rows, chosen, size = [], [], len(gate) // groups
+    for token, row in enumerate(x):
+        scores = (gate @ row).sigmoid()
+        biased = (scores + bias).tolist()
+        worth = [sum(sorted(biased[g * size :][:size])[-(k // group_topk) :]) for g in range(groups)]
+        best_groups = sorted(range(groups), key=worth.__getitem__)[-group_topk:]
+        experts = sorted((e for e in range(len(gate)) if e // size in best_groups), key=lambda e: -biased[e])[:k]
+        experts = experts if choices is None else choices[token].tolist()
+        rows.append(sum(scale * scores[e] / scores[experts].sum() * mlp(row, fc1[e], fc2[e]) for e in experts))
+        chosen.append(experts)
+    return torch.stack(rows), torch.tensor(chosen)
+
+
+def deepseek_balance(x, gate, k):
+    """Equations 17 to 20, for the tokens of one sequence."""
+    scores = (x @ gate.T).sigmoid()
+    f = len(gate) / (k * len(x)) * scores.topk(k).indices.flatten().bincount(minlength=len(gate)).double()
+    return (f * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+
+
 def mlp(x, fc1, fc2):
     pre = x @ fc1.T
     width = fc2.shape[1]
@@ -46,10 +68,11 @@ def _attend(qkv, heads, groups, visible, rotary):
     return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~visible, -math.inf).softmax(-1), v).flatten(2)
 
 
-def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None):
+def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None, experts_of=None):
     """The logits over the padded vocabulary, and each MoE layer's two losses over the real ones of these tokens.
 
     A list given as `choices` gets, for each MoE layer, how often each expert was chosen.
+    `experts_of(number, weights, hidden)` replaces an MoE layer's output.
     """
     x, extras = w["embedding.word_embeddings.weight"][tokens], []
     real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
@@ -64,7 +87,7 @@ def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None):
     def norm(x, weight):
         return F.rms_norm(x, x.shape[-1:], weight, 1e-5)
 
-    for p in layers:
+    for number, p in enumerate(layers):
         for name in [key.removesuffix("adapter.linear_in.weight") for key in p if "linear_in" in key]:  # LoRA
             p[name + "weight"] = (
                 p[name + "weight"] + p[name + "adapter.linear_out.weight"] @ p[name + "adapter.linear_in.weight"]
@@ -74,6 +97,9 @@ def llama(w, tokens, heads=4, groups=2, top_k=2, real=None, choices=None):
         h = norm(x, p.get("pre_mlp_layernorm.weight", p.get("mlp.linear_fc1.layer_norm_weight")))
         if "mlp.router.weight" not in p:
             x = x + mlp(h, p["mlp.linear_fc1.weight"], p["mlp.linear_fc2.weight"])
+            continue
+        if experts_of:
+            x = x + experts_of(number, p, h)
             continue
         experts = (p[f"mlp.experts.experts.linear_fc{i}.weight"] for i in (1, 2))
         routed, *losses = moe(h[real], p["mlp.router.weight"], *experts, top_k)

@@ -1,7 +1,7 @@
 """An expert's activation times each row's routing weight, into buffers that the caller owns.
 
 ``pre`` is ``[rows, width]`` for GELU, or ``[rows, 2 * width]`` for SwiGLU with the gate first. ``hidden`` is
-``[rows, width]``, and ``weights`` is ``[rows]``. All are contiguous. The C++ backend has its own SwiGLU.
+``[rows, width]``, and ``weights`` is ``[rows]``. All are contiguous. Of the two, the C++ backend has only SwiGLU.
 """
 
 import ctypes
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._checks import FLOAT_DTYPES
-from nemo_distloss.kernels.backends import select
+from nemo_distloss.kernels.backends import backend_of
 from nemo_distloss.kernels.cpu_build import load_library
 from nemo_distloss.kernels.interface import stat_dtype
 
@@ -34,15 +34,17 @@ def _call(function: str, **tensors: Tensor) -> None:
     getattr(load_library(), function)(ctypes.byref(problem))
 
 
-def _is_native(device: torch.device) -> bool:
-    return device.type == "cpu" and select(device)[0] == "cpu"
-
-
 def activate(pre: Tensor, weights: Tensor, hidden: Tensor) -> Tensor:
     """Fill ``hidden``, and return it."""
+    backend = backend_of(pre)
+    if backend == "triton" and len(pre):
+        from nemo_distloss.kernels import triton_experts
+
+        triton_experts.activate(pre, weights.to(stat_dtype(pre.dtype)), hidden)
+        return hidden
     if pre.shape == hidden.shape:
         return _aten.gelu.out(pre, out=hidden).mul_(weights[:, None])
-    if _is_native(pre.device):
+    if backend == "cpu":
         _call("swiglu_forward", pre=pre, weights=weights.to(stat_dtype(pre.dtype)), hidden=hidden)
         return hidden
     gate, up = pre.chunk(2, dim=1)
@@ -52,12 +54,17 @@ def activate(pre: Tensor, weights: Tensor, hidden: Tensor) -> Tensor:
 def activate_backward(pre: Tensor, weights: Tensor, hidden: Tensor, pre_grad: Tensor) -> Tensor:
     """``hidden`` comes holding its gradient, and gets its value back. Fill ``pre_grad``; return that of ``weights``."""
     weights = weights.to(stat_dtype(pre.dtype))
-    if pre.shape == hidden.shape:
+    backend = backend_of(pre)
+    if backend == "triton" and len(pre):
+        from nemo_distloss.kernels import triton_experts
+
+        weights_grad = triton_experts.activate_backward(pre, weights, hidden, pre_grad)
+    elif pre.shape == hidden.shape:
         unweighted = _aten.gelu(pre)
         weights_grad = torch.mul(hidden, unweighted, out=pre_grad).sum(1, dtype=weights.dtype)
         _aten.gelu_backward(hidden.mul_(weights[:, None]), pre, grad_input=pre_grad)
         torch.mul(unweighted, weights[:, None], out=hidden)
-    elif _is_native(pre.device):
+    elif backend == "cpu":
         weights_grad = torch.empty_like(weights)
         _call("swiglu_backward", pre=pre, weights=weights, hidden=hidden, pre_grad=pre_grad, weights_grad=weights_grad)
     else:

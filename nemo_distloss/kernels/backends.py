@@ -43,3 +43,7 @@ def _load(device_type: str, wanted: str) -> tuple[str, Kernel]:
 def select(device: torch.device) -> tuple[str, Kernel]:
     """The name of the backend that serves ``device``, and its kernel."""
     return _load(device.type, os.environ.get("DISTLOSS_BACKEND") or "auto")
+
+
+def backend_of(tensor: torch.Tensor) -> str:
+    return select(tensor.device)[0]

@@ -113,40 +113,40 @@ def _divergence_grad_(logits: Tensor, teacher: Tensor, labels: Tensor, factors: 
         torch.autograd.graph.increment_version(logits)
 
 
-def _register(name: str, schema: str, run: Any, fake: Any) -> Any:
+def register(name: str, schema: str, run: Any, fake: Any) -> Any:
     torch.library.define(f"nemo_distloss::{name}", schema)
     torch.library.impl(f"nemo_distloss::{name}", "default", run)
     torch.library.register_fake(f"nemo_distloss::{name}", fake)
     return getattr(torch.ops.nemo_distloss, name).default
 
 
-row_stats = _register("row_stats", f"(Tensor logits, Tensor labels, {_SPEC}) -> Tensor", _row_stats, _new_stats)
-row_grad = _register(
+row_stats = register("row_stats", f"(Tensor logits, Tensor labels, {_SPEC}) -> Tensor", _row_stats, _new_stats)
+row_grad = register(
     "row_grad", f"(Tensor logits, Tensor labels, Tensor factors, {_SPEC}) -> Tensor", _row_grad, _new_grad
 )
-row_grad_ = _register(
+row_grad_ = register(
     "row_grad_", f"(Tensor(a!) logits, Tensor labels, Tensor factors, {_SPEC}) -> ()", _row_grad_, lambda *_: None
 )
-finish_rows = _register(
+finish_rows = register(
     "finish_rows",
     "(Tensor parts, Tensor labels, float scale, SymInt size) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _finish_rows,
     _new_rows,
 )
-grad_factors = _register(
+grad_factors = register(
     "grad_factors",
     "(Tensor stats, Tensor labels, float scale, SymInt size, "
     "Tensor? log_prob, Tensor? log_sum_exp, Tensor? mean_log_prob, Tensor? entropy) -> Tensor",
     _grad_factors,
     _new_factors,
 )
-divergence_sums = _register(
+divergence_sums = register(
     "divergence_sums",
     f"(Tensor logits, Tensor teacher, Tensor labels, Tensor normalizers, {_PAIR_SPEC}) -> Tensor",
     _divergence_sums,
     _new_sums,
 )
-divergence_grad_ = _register(
+divergence_grad_ = register(
     "divergence_grad_",
     f"(Tensor(a!) logits, Tensor teacher, Tensor labels, Tensor factors, {_PAIR_SPEC}) -> ()",
     _divergence_grad_,

@@ -35,9 +35,11 @@ class Field:
 #: What models read, and what every loss may.
 COMMON_FIELDS = {
     **dict.fromkeys(("tokens", "position_ids", "labels", "loss_mask"), Field("token")),
-    **dict.fromkeys(("text", "types", "input_ids", "token_type_ids"), Field("token")),  # the encoders' names
+    **dict.fromkeys(("text", "types", "input_ids", "token_type_ids", "pooling_mask"), Field("token")),  # the encoders'
     "attention_mask": Field("token"),  # an encoder's, which is 0 at padding; a GPT's has four dimensions
     "padding_mask": Field("token", padding=True),  # true at padding, which reaches no router
+    "cp_padding": Field("token", padding=True),  # true at what was added so that CP can cut packed sequences
+    "routed_experts": Field("token"),  # [rows, positions, layers, k], for our MoE layers to replay
     "sample_mask": Field("sequence"),  # false for filler
     "cu_seqlens": Field("batch"),
 }

@@ -6,9 +6,10 @@ import_megatron()
 
 from nemo_distloss.megatron.forward_step import ForwardStep  # noqa: E402
 from nemo_distloss.megatron.head import FusedHead  # noqa: E402
-from nemo_distloss.megatron.inference import model_hidden_states, model_log_probs  # noqa: E402
+from nemo_distloss.megatron.inference import model_hidden_states, model_log_probs, model_routed_experts  # noqa: E402
 from nemo_distloss.megatron.instances import prepare_optimizer  # noqa: E402
-from nemo_distloss.megatron.moe import moe_metrics, moe_spec  # noqa: E402
+from nemo_distloss.megatron.moe import moe_spec  # noqa: E402
+from nemo_distloss.megatron.moe_metrics import moe_metrics  # noqa: E402
 from nemo_distloss.megatron.objective import Objective  # noqa: E402
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Objective",
     "model_hidden_states",
     "model_log_probs",
+    "model_routed_experts",
     "moe_metrics",
     "moe_spec",
     "prepare_optimizer",

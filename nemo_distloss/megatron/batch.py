@@ -1,5 +1,6 @@
 """Takes a micro-batch from the data loader to a Megatron GPT model: device, CP slice and the model's arguments."""
 
+import warnings
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,15 +8,18 @@ from typing import Any
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
 from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, Field, MicroBatch, required
 from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries, positions_held
-from nemo_distloss.megatron.instances import routing_without
+from nemo_distloss.megatron.instances import pass_inputs_to_mlp, passing_context_mask
+from nemo_distloss.megatron.moe import MegatronMoe
+from nemo_distloss.megatron.moe_inputs import as_context_mask
 from nemo_distloss.megatron.packing import describes_packing, packing_arguments
-from nemo_distloss.megatron.wrappers import forward_takes, groups_of, is_hybrid, language_model
+from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, forward_takes, groups_of, is_hybrid, language_model
 from nemo_distloss.stored import storable
 
 
@@ -26,7 +30,7 @@ def _tokens(batch: Batch) -> Tensor:
 
 def _check_fields(batch: MicroBatch) -> None:
     """At every layout, so that a shape which merely broadcasts is not first noticed under CP."""
-    for key, field in batch.fields.items():
+    for key, field in {"routed_experts": COMMON_FIELDS["routed_experts"], **batch.fields}.items():
         if field.per != "token" or not isinstance(batch.get(key), Tensor):
             continue
         expected = tuple(_tokens(batch).shape[:2])
@@ -65,8 +69,10 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
         lengths
     )
     ends = nn.functional.pad((lengths + padding).cumsum(0), (1, 0)).int()
+    none = torch.zeros_like(tokens, dtype=torch.bool)
+    batch = batch.updated({"cp_padding": none, "positions_before_padding": tokens.shape[1]})
     if batch.get("padding_mask") is None:
-        batch = batch.updated({"padding_mask": torch.zeros_like(tokens, dtype=torch.bool)})
+        batch = batch.updated({"padding_mask": none})
     padded = {"cu_seqlens_q_padded": ends, "attention_mask": None, "tokens_per_sample": None, "rows_joined": 1}
     for key, value in batch.items():
         if key not in padded and isinstance(value, Tensor) and _is_per_token(batch, key):
@@ -125,6 +131,31 @@ def _padding_for(core: LanguageModule, padding_mask: Tensor, groups: Groups) -> 
     return padding_mask
 
 
+def _has_experts_in_its_depths(core: LanguageModule) -> bool:
+    return bool(MODELS_TAKE_PADDING and core.config.num_moe_experts and getattr(core, "mtp_process", False))
+
+
+def routing(core: LanguageModule, padding_mask: Tensor | None, choices: Tensor | None) -> AbstractContextManager[None]:
+    """Inside the block, our MoE layers route no padding, and replay the choices. The model has no argument for them."""
+    mlps = {layer: getattr(layer, "mlp", None) for layer in getattr(getattr(core, "decoder", None), "layers", ())}
+    ours = [layer for layer, mlp in mlps.items() if isinstance(mlp, MegatronMoe)]
+    for layer in ours:  # which it may have been put into after that was built
+        pass_inputs_to_mlp(layer)
+    if padding_mask is None and choices is None:
+        return nullcontext()
+    has_megatrons = any(isinstance(mlp, BaseMoELayer) for mlp in mlps.values())
+    if choices is not None and (has_megatrons or is_hybrid(core) or not core.config.num_moe_experts):
+        raise ValueError("the batch has routed_experts, which only a GPT whose experts are moe_spec's can replay")
+    if has_megatrons:
+        warnings.warn(
+            "The model takes no padding_mask (none does before 0.16), so Megatron's MoE layers route padding.",
+            stacklevel=1,
+        )
+    if not ours:
+        return nullcontext()
+    return passing_context_mask(core.decoder, as_context_mask(padding_mask, choices, core.config))
+
+
 @storable
 def gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     """Call a GPT model on a batch with Megatron's keys. Without an ``attention_mask``, attention is causal."""
@@ -132,11 +163,12 @@ def gpt_forward(model: nn.Module, batch: Batch, **options: object) -> Any:
     batch = with_boundary_count(batch if isinstance(batch, MicroBatch) else MicroBatch(batch, groups_of(model)))
     options |= packing_arguments(core, batch)
     padding_mask = batch.get("padding_mask")
-    routing: AbstractContextManager[None] = nullcontext()
+    if padding_mask is None and options.get("packed_seq_params") and _has_experts_in_its_depths(core):
+        # Given a mask, as under CP, the depths take each sequence's end for padding. So they get one at every layout.
+        padding_mask = torch.zeros_like(_tokens(batch), dtype=torch.bool)
     if padding_mask is not None and forward_takes(model, "padding_mask"):
         options["padding_mask"] = _padding_for(core, padding_mask, batch.groups)
-    elif padding_mask is not None:
-        routing = routing_without(padding_mask, model)
+        padding_mask = None
     inputs = batch.get("tokens"), batch.get("position_ids"), batch.get("attention_mask")
-    with routing:
+    with routing(core, padding_mask, batch.get("routed_experts")):
         return model(*inputs, labels=batch.get("labels"), **options)

@@ -1,25 +1,30 @@
 """Runs a parallel model over micro-batches without training it, and returns something for each of their tokens."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from megatron.core import parallel_state, pipeline_parallel
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from torch import Tensor, nn
 
 from nemo_distloss._checks import check_positive
-from nemo_distloss.distributed.collectives import all_gather, from_last_rank
+from nemo_distloss.distributed.collectives import all_gather, all_reduce, from_last_rank
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.averaging import counted_only
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch, required
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
+from nemo_distloss.megatron.driver import StepDriver
 from nemo_distloss.megatron.forward_step import ForwardStep
 from nemo_distloss.megatron.loops import Loop
+from nemo_distloss.megatron.moe import MegatronMoe, moe_layers_of
 from nemo_distloss.megatron.nesting import check_may_run
 from nemo_distloss.megatron.reading import copied
 from nemo_distloss.megatron.wrappers import groups_of, language_model
+from nemo_distloss.moe.router import Routing
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import LinearHead
 
@@ -32,6 +37,15 @@ class _Placed(MaskedTokenLoss):
     batch_fields: ClassVar = {_PLACE: Field("token", padding=-1)}
 
 
+def _in_order(values: Tensor, batch: Batch) -> Tensor:
+    """From this CP rank's ``[rows, positions, ...]``, each token's of the batch that the user gave, on the host."""
+    group = MicroBatch.of(batch).groups.cp
+    values = all_gather(values.flatten(0, 1), group)
+    places = all_gather(batch[_PLACE].flatten(), group).cpu()
+    padding = int((places < 0).sum())
+    return values.cpu()[places.argsort()[padding:]]
+
+
 class _Collect(ForwardStep):
     """Takes a batch to the model as training does. In place of a loss, it puts each token's result back in order."""
 
@@ -40,11 +54,37 @@ class _Collect(ForwardStep):
         self._result = result
 
     def _loss_func(self, loop: Loop, core: nn.Module, batch: Batch, output: Any) -> tuple[Any, ...]:
-        group = MicroBatch.of(batch).groups.cp
-        values = all_gather(self._result(batch, output).flatten(0, 1), group)
-        places = all_gather(batch[_PLACE].flatten(), group).cpu()
-        padding = int((places < 0).sum())
-        return values.new_zeros((), dtype=torch.float32), values.cpu()[places.argsort()[padding:]]
+        values = self._result(batch, output)
+        return values.new_zeros((), dtype=torch.float32), _in_order(values, batch)
+
+
+class _Record(_Collect):
+    """Every stage keeps its own layers' choices, and zeros for the other layers."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda batch, _: batch[_PLACE])
+        self.by_stage: dict[nn.Module, list[Tensor]] = {}
+
+    def _run_model(self, driver: StepDriver, model: nn.Module, batch: Batch) -> Any:
+        config = driver.config
+        rows, positions = batch[_PLACE].shape
+        ranks = size_of(driver.groups.tp) if config.sequence_parallel else 1
+        shape = (positions // ranks, rows, config.num_layers, config.moe_router_topk)
+        choices = batch[_PLACE].new_zeros(shape, dtype=torch.int32)
+
+        def keep(layer: MegatronMoe, _: nn.Module, __: object, routing: Routing) -> None:
+            without_padding = routing.choices.masked_fill(routing.choices == config.num_moe_experts, 0)
+            choices[:, :, layer.layer_number - 1] = without_padding.unflatten(0, shape[:2])
+
+        if any(isinstance(module, BaseMoELayer) for module in model.modules()) or not config.num_moe_experts:
+            raise ValueError("model_routed_experts needs a model whose experts are moe_spec's")
+        with ExitStack() as hooks:
+            for layer in moe_layers_of(driver.core):
+                hooks.enter_context(layer.layer.router.register_forward_hook(partial(keep, layer)))
+            output = super()._run_model(driver, model, batch)
+        whole = all_gather(choices, driver.groups.tp) if ranks > 1 else choices
+        self.by_stage.setdefault(model, []).append(_in_order(whole.transpose(0, 1), batch))
+        return output
 
 
 @contextmanager
@@ -149,3 +189,19 @@ def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: I
         return all_gather(head.hidden, head.shard.group, dim=1) if head.sequence_parallel else head.hidden
 
     return _for_each_token(model, micro_batches, _Collect(hidden_states))
+
+
+def model_routed_experts(model: nn.Module | Sequence[nn.Module], micro_batches: Iterable[Batch]) -> list[Tensor]:
+    """For each micro-batch, the experts that each token chooses, as ``[rows, positions, layers, k]`` in int32.
+
+    Put one in its batch as ``routed_experts``, and the model replays it. Dense layers and padding have zeros. The rest
+    is as in :func:`model_log_probs`.
+    """
+    step = _Record()
+    places = _for_each_token(model, micro_batches, step)
+    results = []
+    for like, *parts in zip(places, *step.by_stage.values(), strict=True):
+        group = groups_of(next(iter(step.by_stage))).pp
+        ours = torch.stack(parts).sum(0, dtype=torch.int32).to(torch.cuda.current_device())
+        results.append(all_reduce(ours, group).unflatten(0, like.shape).to(like.device))
+    return results

@@ -1,9 +1,9 @@
 """Everything that we set on an instance of Megatron's or NeMo's. No class or module is ever patched."""
 
 import copy
-import warnings
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,13 @@ from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, MegatronOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.core.transformer.moe.moe_layer import BaseMoELayer
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from nemo_distloss.megatron.moe import MegatronMoe
-from nemo_distloss.megatron.wrappers import is_hybrid, language_model
+from nemo_distloss.megatron.moe_inputs import from_layer_arguments
+from nemo_distloss.megatron.wrappers import RELEASE, is_hybrid
 
 
 @contextmanager
@@ -78,31 +78,36 @@ def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> No
         vars(model)["set_is_first_microbatch"] = set_is_first_microbatch
 
 
-def _pass_padding_on(layer: TransformerLayer, _: object, arguments: dict[str, Any]) -> None:
-    layer.mlp.padding_mask = arguments.get("context_mask")
+def _of_megatrons_callers(name: str) -> Iterator[Any]:
+    """A variable of each function of Megatron's that is now running, where it offers no other way to an object."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith("megatron.") and name in frame.f_code.co_varnames:
+            yield frame.f_locals.get(name)
 
 
-def routing_without(padding_mask: Tensor, model: nn.Module) -> AbstractContextManager[None]:
-    """Inside the block, our MoE layers route none of these ``[batch, positions]``.
+def _pass_inputs_on(layer: TransformerLayer, _: object, arguments: dict[str, Any]) -> None:
+    has_context = not isinstance(layer.cross_attention, IdentityOp)
+    context_mask = None if has_context else arguments.get("context_mask")
+    layer.mlp.inputs = from_layer_arguments(context_mask, arguments.get("packed_seq_params"))
+    if layer.recompute_mlp:  # the layer would call it again without them
+        layer.recompute_mlp = False
+        layer.mlp.recomputes = True
 
-    Megatron-Core 0.15 has no argument for the mask, so it travels as the decoder's ``context_mask``, which a GPT does
-    not use. Being an argument of each layer, it is kept with its micro-batch for a layer that is recomputed.
-    """
-    decoder = language_model(model).decoder
-    layers = [layer for layer in decoder.layers if isinstance(getattr(layer, "mlp", None), MegatronMoe)]
-    if not layers:
-        if any(isinstance(getattr(layer, "mlp", None), BaseMoELayer) for layer in decoder.layers):
-            warnings.warn(
-                "The model takes no padding_mask (none does before 0.16), so Megatron's MoE layers route padding.",
-                stacklevel=1,
-            )
-        return nullcontext()
-    for layer in layers:
-        if layer.recompute_mlp:
-            raise ValueError("recomputing 'mlp' would lose the batch's padding_mask: put 'moe' in recompute_modules")
-        if _pass_padding_on not in layer._forward_pre_hooks.values():
-            layer.register_forward_pre_hook(_pass_padding_on, with_kwargs=True)
-    return replacing_forward(decoder, partial(decoder.forward, context_mask=padding_mask))
+
+def pass_inputs_to_mlp(layer: TransformerLayer) -> None:
+    if _pass_inputs_on not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_pass_inputs_on, with_kwargs=True)
+
+
+def get_inputs_from_its_layer(mlp: nn.Module) -> None:
+    """Hook the transformer layer that is building ``mlp``, so that it gets them under any forward step."""
+    for layer in _of_megatrons_callers("self"):
+        if isinstance(layer, TransformerLayer) and getattr(layer, "mlp", None) is mlp:
+            pass_inputs_to_mlp(layer)
+
+
+def passing_context_mask(decoder: nn.Module, context_mask: Tensor) -> AbstractContextManager[None]:
+    return replacing_forward(decoder, partial(decoder.forward, context_mask=context_mask))
 
 
 # On DDP and its weights
@@ -185,13 +190,21 @@ def _renumber(optimizer: DistributedOptimizer) -> None:
 def prepare_optimizer(optimizer: MegatronOptimizer) -> None:
     """Call it once on a Megatron optimizer, before a checkpoint is loaded or saved.
 
-    Both 16-bit optimizers find a parameter's state by its position, and miscount if some are fp32, as our gate is.
+    Before Megatron-Core 0.21, both 16-bit optimizers find a parameter's state by its position, and miscount if some
+    are fp32, as our gate is.
     """
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         if isinstance(part, Float16OptimizerWithFloat16Params) and not part.is_stub_optimizer:
             _give_masters(part)
         elif isinstance(part, DistributedOptimizer) and hasattr(part, "model_fp32_groups"):  # not a stub, nor FSDP
             _renumber(part)
+
+
+def prepare_callers_optimizer() -> None:
+    """For a model that is asked for its state. Megatron-LM and Bridge load a checkpoint before any callback runs."""
+    if RELEASE < (0, 21):
+        for optimizer in _of_megatrons_callers("optimizer"):
+            prepare_optimizer(optimizer)
 
 
 # On NeMo's objects

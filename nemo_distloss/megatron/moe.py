@@ -1,32 +1,34 @@
 """Our MoE layer in the ``mlp`` slot of a Megatron transformer layer."""
 
-from collections.abc import Sequence
+import copy
+from functools import partial
 from typing import Any
 
-import megatron.core
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
-from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import Groups, Kind, rank_in, size_of
+from nemo_distloss.megatron.instances import get_inputs_from_its_layer, prepare_callers_optimizer
 from nemo_distloss.megatron.moe_checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
-from nemo_distloss.megatron.moe_settings import MegatronRouter, balance_weight, check_settings
-from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, groups_of, language_model
+from nemo_distloss.megatron.moe_inputs import MoeInputs
+from nemo_distloss.megatron.moe_losses import AuxiliaryLosses
+from nemo_distloss.megatron.moe_settings import MegatronRouter, check_optimizer, check_settings, say_what_runs_instead
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
-from nemo_distloss.moe.layer import MoeOutput
+from nemo_distloss.moe.router import Routing
 from nemo_distloss.stored import storable
 
-# From 0.16 the schedule itself multiplies auxiliary losses by CP, to undo DDP's average over it.
-_SCHEDULE_UNDOES_CP = tuple(map(int, megatron.core.__version__.split(".")[:2])) >= (0, 16)
+#: What a layer's ``totals`` begin with. Each expert's load follows.
+FIGURES = ("calls", "aux_loss", "z_loss", "seq_aux_loss", "dropped")
 
 
 def _experts(config: TransformerConfig, groups: Groups) -> Experts:
@@ -57,14 +59,18 @@ class MegatronMoe(MegatronModule):
         config: TransformerConfig,
         balance_over_dp: bool = False,
         pg_collection: ProcessGroupCollection = None,
+        is_mtp_layer: bool = False,
+        shared_expert_gate: bool = False,
         **_: object,
     ) -> None:
         super().__init__(config)
         check_settings(config)
+        say_what_runs_instead(config)
         self.layer_number = 1
-        self.balance_over_dp = balance_over_dp
-        needed: tuple[Kind, ...] = ("tp", "cp", "dp", "dp_cp", "ep", "expert_tp", "expert_dp")
-        self.groups = Groups.find(pg_collection, needed=(*needed, "tp_dp_cp" if balance_over_dp else "tp_cp"))
+        self.is_mtp_layer = is_mtp_layer
+        needed: tuple[Kind, ...] = ("tp", "cp", "dp", "dp_cp", "ep", "expert_tp", "expert_dp", "tp_cp")
+        self.groups = Groups.find(pg_collection, needed=(*needed, "tp_dp_cp") if balance_over_dp else needed)
+        self.losses = AuxiliaryLosses(config, self.groups, balance_over_dp, is_mtp_layer)
         count = config.num_moe_experts
         biased = config.moe_router_enable_expert_bias
         self.layer = MoeLayer(
@@ -82,65 +88,71 @@ class MegatronMoe(MegatronModule):
         if config.moe_input_jitter_eps is not None:
             jitter = UniformJitter(config.moe_input_jitter_eps)
             gate.register_forward_pre_hook(lambda module, inputs: jitter(*inputs) if module.training else None)
-        shares = config.moe_shared_expert_intermediate_size
-        self.shared_experts = _shared_experts(config, pg_collection) if shares else None
+        self.shared_experts = _shared_experts(config, pg_collection, shared_expert_gate)
         if not config.use_cpu_initialization:
             self.layer.to(torch.cuda.current_device())
-        #: Since the last ``moe_metrics``: micro-batches, the two losses, dropped choices, and each expert's load.
+        self.recomputes = config.recompute_granularity == "selective" and "moe" in config.recompute_modules
+        #: The sums of ``FIGURES`` since the last ``moe_metrics``.
         self.totals: Tensor | None = None
-        #: Set before each call where Megatron passes none; see ``routing_without``.
-        self.padding_mask: Tensor | None = None
+        #: For the next call. The transformer layer sets them.
+        self.inputs = MoeInputs()
 
     def set_layer_number(self, layer_number: int) -> None:
-        self.layer_number = layer_number
+        self.layer_number = layer_number + (self.config.num_layers if self.is_mtp_layer else 0)
+        get_inputs_from_its_layer(self)
 
-    def _loss_factor(self, hidden: Tensor, padding: Tensor | None) -> Tensor | float:
-        """What makes the step's objective the mean of its pools' losses, after Megatron's own scaling."""
-        cp = size_of(self.groups.cp)
-        dp = size_of(self.groups.dp) if self.balance_over_dp else 1
-        if self.config.calculate_per_token_loss:  # divided by all the step's tokens: multiply by the pool's
-            if MODELS_TAKE_PADDING and padding is not None:
-                return all_reduce((~padding).sum(), self.layer.balance_group)
-            return hidden.shape[:-1].numel() * size_of(self.groups.tp) * cp * dp
-        return dp if _SCHEDULE_UNDOES_CP else dp * cp
-
-    def _record(self, row: Tensor) -> None:
+    def _record(self, losses: dict[str, Tensor], dropped: Tensor, load: Tensor) -> None:
+        figures = {"calls": torch.ones_like(dropped), "dropped": dropped, **losses}
+        row = torch.stack([figures.get(name, torch.zeros_like(dropped)).double() for name in FIGURES])
+        row = torch.cat([row, load])
         self.totals = row if self.totals is None else self.totals + row
+        self.losses.log(losses, self.layer_number)
 
-    def _with_losses(self, result: MoeOutput, hidden: Tensor, padding: Tensor | None) -> Tensor:
-        loss = balance_weight(self.config) * result.aux_loss + (self.config.moe_z_loss_coeff or 0) * result.z_loss
-        figures = torch.stack([torch.ones_like(loss), result.aux_loss, result.z_loss, result.dropped])
-        row = torch.cat([figures.detach(), result.tokens_per_expert]).double()
-        output = in_backward(result.output, lambda: self._record(row))
-        return MoEAuxLossAutoScaler.apply(output, loss * self._loss_factor(hidden, padding))
+    def _own_part(self, values: Tensor | None, hidden: Tensor) -> Tensor | None:
+        """``[batch, positions, ...]`` laid out like ``hidden``, and split for sequence parallelism if it is not yet."""
+        if values is None:
+            return None
+        values = values.transpose(0, 1)
+        group = self.groups.tp
+        return values if len(values) == len(hidden) else values.chunk(size_of(group))[rank_in(group)]
 
-    def _forward(self, hidden: Tensor, padding: Tensor | None) -> Tensor:
-        result = self.layer(hidden, padding)
-        trains = self.training and torch.is_grad_enabled()
-        output = self._with_losses(result, hidden, padding) if trains else result.output
+    def _forward(self, hidden: Tensor, inputs: MoeInputs) -> Tensor:
+        padding = self._own_part(inputs.padding_mask, hidden)
+        padding = None if padding is None else padding.bool()
+        choices = self._own_part(inputs.routed_experts, hidden)
+        if choices is not None:
+            choices = choices.unflatten(2, (self.config.num_layers, -1))[:, :, self.layer_number - 1]
+        routings: list[Routing] = []
+        with self.layer.router.register_forward_hook(lambda _, __, routing: routings.append(routing)):
+            result = self.layer(hidden, padding, choices=choices)
+        output = result.output
+        if self.training and torch.is_grad_enabled():
+            check_optimizer(self.layer.experts)
+            logged, loss = self.losses(result, routings.pop(), hidden, padding, inputs.packed_seq_params)
+            output = in_backward(output, partial(self._record, logged, result.dropped, result.tokens_per_expert))
+            output = output if loss is None else MoEAuxLossAutoScaler.apply(output, loss)
         if self.shared_experts is None:
             return output
-        if padding is None:
-            return output + self.shared_experts(hidden)
-        shared = self.shared_experts(hidden.masked_fill(padding[..., None], 0))  # no biases, so 0 gives 0
-        return output + shared
+        if padding is not None:
+            hidden = hidden.masked_fill(padding[..., None], 0)  # no biases, so 0 gives 0
+        return output + self.shared_experts(hidden)
 
-    def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, padding_mask: Tensor | None = None, packed_seq_params: PackedSeqParams = None
+    ) -> tuple[Tensor, None]:
         """``padding_mask`` is ``[batch, positions]``, true at padding."""
-        padding_mask = self.padding_mask if padding_mask is None else padding_mask
-        padding = None if padding_mask is None else padding_mask.T.bool()
-        config = self.config
-        if padding is not None and len(padding) != len(hidden_states):  # not yet split for sequence parallelism
-            group = self.groups.tp
-            padding = padding.chunk(size_of(group))[rank_in(group)]
-        if self.training and config.recompute_granularity == "selective" and "moe" in config.recompute_modules:
-            return tensor_parallel.checkpoint(lambda hidden: self._forward(hidden, padding), False, hidden_states), None
-        return self._forward(hidden_states, padding), None
+        given = {"padding_mask": padding_mask, "packed_seq_params": packed_seq_params}
+        inputs = self.inputs._replace(**{name: value for name, value in given.items() if value is not None})
+        self.inputs = MoeInputs()
+        if self.training and self.recomputes:
+            return tensor_parallel.checkpoint(lambda hidden: self._forward(hidden, inputs), False, hidden_states), None
+        return self._forward(hidden_states, inputs), None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: Metadata = None
     ) -> dict[str, Any]:
         layer: Any = self.layer
+        prepare_callers_optimizer()
         state = sharded_experts(
             layer.experts,
             f"{prefix}layer.experts.",
@@ -152,64 +164,48 @@ class MegatronMoe(MegatronModule):
         replicated = {"layer.gate.weight": layer.gate.weight}
         if layer.balancer is not None:
             replicated["layer.balancer.expert_bias"] = layer.balancer.expert_bias
-        copy = (0, rank_in(self.groups.tp), rank_in(self.groups.dp_cp))
+        replica = (0, rank_in(self.groups.tp), rank_in(self.groups.dp_cp))
         for name, tensor in replicated.items():
             key = f"{prefix}router.{name.rpartition('.')[2]}"
             state[prefix + name] = ShardedTensor.from_rank_offsets(
-                key, tensor, *sharded_offsets, replica_id=copy, prepend_axis_num=len(sharded_offsets)
+                key, tensor, *sharded_offsets, replica_id=replica, prepend_axis_num=len(sharded_offsets)
             )
         if self.shared_experts is not None:
             state |= self.shared_experts.sharded_state_dict(f"{prefix}shared_experts.", sharded_offsets, metadata)
         return state
 
 
-def _shared_experts(config: TransformerConfig, groups: ProcessGroupCollection) -> MegatronModule:
-    """Megatron's own, which already has the right keys and tensor parallelism."""
+def _shared_experts(config: TransformerConfig, groups: ProcessGroupCollection, gate: bool) -> MegatronModule:
+    """Megatron's own, which already has the right keys and tensor parallelism, or ``None``."""
+    if not config.moe_shared_expert_intermediate_size:
+        if gate:
+            raise ValueError("shared_expert_gate needs shared experts: set moe_shared_expert_intermediate_size")
+        return None
+    config = copy.copy(config)
+    config.moe_shared_expert_overlap = False  # under which it would leave its collectives to Megatron's dispatcher
     mlp = get_gpt_layer_local_spec(config.num_moe_experts).submodules.mlp
     builder = (mlp.keywords["submodules"] if hasattr(mlp, "keywords") else mlp.submodules).shared_experts
-    options = {"config": config, "pg_collection": groups or ProcessGroupCollection.use_mpu_process_groups()}
-    if "gate" not in getattr(builder, "params", {}):
-        options["gate"] = getattr(config, "moe_shared_expert_gate", False)
-    return build_module(builder, **options) if isinstance(builder, ModuleSpec) else builder(**options)
+    if isinstance(builder, ModuleSpec):
+        builder = partial(builder.module, submodules=builder.submodules)
+    return builder(
+        config=config,
+        pg_collection=groups or ProcessGroupCollection.use_mpu_process_groups(),
+        gate=gate or getattr(config, "moe_shared_expert_gate", False),
+    )
 
 
-def moe_spec(*, balance_over_dp: bool = False) -> ModuleSpec:
+def moe_spec(*, balance_over_dp: bool = False, shared_expert_gate: bool = False) -> ModuleSpec:
     """Our MoE layer, for the ``mlp`` slot of a transformer layer. It reads the config's own ``moe_*`` fields.
 
     Args:
-        balance_over_dp: Pool the auxiliary losses over the data-parallel group too, and not only over
+        balance_over_dp: Pool ``aux_loss`` and the z-loss over the data-parallel group too, and not only over
             one micro-batch.
+        shared_expert_gate: As the config's ``moe_shared_expert_gate``, which Megatron-Core 0.15 lacks.
     """
-    return ModuleSpec(module=MegatronMoe, params={"balance_over_dp": balance_over_dp})
+    params = {"balance_over_dp": balance_over_dp, "shared_expert_gate": shared_expert_gate}
+    return ModuleSpec(module=MegatronMoe, params=params)
 
 
-def moe_metrics(chunks: Sequence[MegatronModule]) -> dict[str, float]:
-    """The MoE layers' figures since the last call, averaged over layers. Call it on every rank, after a step.
-
-    ``moe/load_N`` is expert N's share of the choices, and ``moe/min_load`` the smallest in any layer.
-    """
-    config = chunks[0].config
-    if getattr(config, "num_moe_experts", None) is None:
-        return {}
-    depth = config.num_layers + (getattr(config, "mtp_num_layers", None) or 0)
-    table = torch.zeros(depth, 4 + config.num_moe_experts, dtype=torch.float64, device=torch.cuda.current_device())
-    for chunk in chunks:
-        for layer in language_model(chunk).modules():
-            if isinstance(layer, MegatronMoe) and layer.totals is not None:
-                table[layer.layer_number - 1] += layer.totals
-                layer.totals = None
-    groups = groups_of(chunks[0], "tp_dp_cp")
-    table = all_reduce(all_reduce(table, groups.tp_dp_cp), groups.pp).cpu()
-    table = table[table[:, 0] > 0]
-    if not len(table):
-        return {}
-    choices = table[:, 4:].sum(1).clamp(min=1)
-    load = table[:, 4:] / choices[:, None]
-    metrics = {
-        "aux_loss": (table[:, 1] / table[:, 0]).mean(),
-        "z_loss": (table[:, 2] / table[:, 0]).mean(),
-        "dropped": (table[:, 3] / choices).mean(),
-        "min_load": load.min(),
-        **{f"load_{expert}": share for expert, share in enumerate(load.mean(0))},
-    }
-    return {f"moe/{name}": value.item() for name, value in metrics.items()}
+def moe_layers_of(core: MegatronModule) -> list[MegatronMoe]:
+    """Ours, in this stage's decoder."""
+    return [layer for layer in core.decoder.modules() if isinstance(layer, MegatronMoe)]

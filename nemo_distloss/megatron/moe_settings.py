@@ -1,24 +1,31 @@
 """Reads the ``moe_*`` fields of a ``TransformerConfig``, with Megatron's meaning."""
 
 import dataclasses
+import weakref
 from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
+from nemo_distloss._console import warn
 from nemo_distloss.moe import TopKRouter
 
 _IMPLEMENTED = {
     "moe_aux_loss_coeff",
     "moe_expert_capacity_factor",
     "moe_ffn_hidden_size",
+    "moe_grouped_gemm",
     "moe_input_jitter_eps",
     "moe_layer_freq",
     "moe_layer_recompute",
+    "moe_per_layer_logging",
     "moe_router_bias_update_rate",
     "moe_router_enable_expert_bias",
+    "moe_router_group_topk",
+    "moe_router_load_balancing_type",
+    "moe_router_num_groups",
     "moe_router_pre_softmax",
     "moe_router_topk",
     "moe_router_topk_scaling_factor",
@@ -26,13 +33,31 @@ _IMPLEMENTED = {
     "moe_shared_expert_intermediate_size",
     "moe_z_loss_coeff",
 }
-# These choose among Megatron's own kernels and change no result.
-_KERNEL_CHOICES = {"moe_grouped_gemm", "moe_permute_fusion", "moe_router_fusion", "moe_router_aux_loss_fusion"}
+# These only choose among Megatron's own kernels, transports and overlaps, and change no result.
+_REPLACED = (
+    "moe_enable_deepep",
+    "moe_flex_dispatcher_backend",
+    "moe_flex_dispatcher_num_sms",
+    "moe_deepep_num_sms",
+    "moe_hybridep_num_sms",
+    "moe_hybridep_num_sms_preprocessing",
+    "moe_hybridep_num_blocks_permute",
+    "moe_hybridep_num_blocks_unpermute",
+    "moe_hybridep_pad_uneven_dispatch_inputs",
+    "moe_hybridep_routing_map_mode",
+    "moe_ncclep_zero_copy",
+    "moe_permute_fusion",
+    "moe_permute_fusion_into_hybridep",
+    "moe_router_fusion",
+    "moe_router_aux_loss_fusion",
+    "moe_shared_expert_overlap",
+    "moe_use_legacy_grouped_gemm",
+)
+_BALANCE_TYPES = ("aux_loss", "seq_aux_loss", "none")
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "moe_router_dtype": (None, "fp32"),
-    "moe_router_load_balancing_type": ("aux_loss", "none"),
     "moe_router_score_function": ("softmax", "sigmoid"),
-    "moe_token_dispatcher_type": ("allgather", "alltoall"),
+    "moe_token_dispatcher_type": ("allgather", "alltoall", "flex"),
     "moe_token_drop_policy": ("probs", "position"),
     "add_bias_linear": (False,),
     "activation_func_clamp_value": (None,),
@@ -44,35 +69,75 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
+_noted: "weakref.WeakValueDictionary[int, TransformerConfig]" = weakref.WeakValueDictionary()
+
+
+def _defaults() -> dict[str, Any]:
+    fields = dataclasses.fields(TransformerConfig)
+    return {f.name: f.default for f in fields if f.name.startswith("moe_") and f.default is not dataclasses.MISSING}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def check_settings(config: TransformerConfig) -> None:
     """Refuse by name whatever the layer would otherwise ignore, fields of later Megatron releases included."""
     if config.num_moe_experts is None:
         raise ValueError("moe_spec needs config.num_moe_experts, which is None")
-    fields = dataclasses.fields(TransformerConfig)
-    allowed = {
-        f.name: (f.default,) for f in fields if f.name.startswith("moe_") and f.default is not dataclasses.MISSING
-    }
+    allowed = {name: (default,) for name, default in _defaults().items()} | _ALLOWED
     refused = [
         f"{name}={getattr(config, name)!r}"
-        for name, values in (allowed | _ALLOWED).items()
-        if name not in _IMPLEMENTED | _KERNEL_CHOICES and getattr(config, name, values[0]) not in values
+        for name, values in allowed.items()
+        if name not in (*_IMPLEMENTED, *_REPLACED) and getattr(config, name, values[0]) not in values
     ]
+    if any(kind not in _BALANCE_TYPES for kind in _listed(config.moe_router_load_balancing_type)):
+        refused.append(f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r}")
     if config.activation_func is not (silu if config.gated_linear_unit else gelu):
         refused.append(f"activation_func={config.activation_func} with gated_linear_unit={config.gated_linear_unit}")
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         refused.append("tensor parallelism with sequence_parallel=False")
-    if config.moe_router_enable_expert_bias and balance_weight(config):
-        refused.append("moe_router_enable_expert_bias together with moe_aux_loss_coeff")
+    if getattr(config, "mlp_chunks_for_training", 1) > 1 and loss_weights(config):
+        refused.append("mlp_chunks_for_training with an auxiliary loss, which would then be each chunk's")
     if refused:
         raise ValueError(f"nemo_distloss's MoE layer does not implement {'; '.join(refused)}")
 
 
-def balance_weight(config: TransformerConfig) -> float:
-    return config.moe_aux_loss_coeff if config.moe_router_load_balancing_type == "aux_loss" else 0.0
+def say_what_runs_instead(config: TransformerConfig) -> None:
+    """Once for all the layers of a config."""
+    defaults = _defaults()
+    names = [name for name in _REPLACED if name in defaults and getattr(config, name) not in (defaults[name], False)]
+    if config.moe_token_dispatcher_type == "flex":
+        names.insert(0, "moe_token_dispatcher_type")
+    if names and id(config) not in _noted:
+        _noted[id(config)] = config
+        settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
+        warn(
+            f"In place of {settings}, nemo_distloss's MoE layer runs its own kernels and torch's all-to-all, "
+            "with no overlap. The result is the same."
+        )
+
+
+def check_optimizer(experts: nn.Module) -> None:
+    """Megatron sets ``expert_tp`` as it builds Muon, or another optimizer of matrices, and at no other time."""
+    for weight in experts.parameters():
+        if getattr(weight, "expert_tp", False) and getattr(weight, "use_muon", True):
+            raise ValueError(
+                "nemo_distloss's MoE layer does not implement Muon, or any optimizer but adam and sgd: Megatron would "
+                "take its stacked 3-D weights for non-matrices, and give them to Adam. Use Megatron's own MoE layer, "
+                "or accept Adam for the experts by setting use_muon = False on their fc1 and fc2."
+            )
+
+
+def loss_weights(config: TransformerConfig) -> dict[str, float]:
+    """Of ``aux_loss``, ``seq_aux_loss`` and ``z_loss``, those that are trained on."""
+    kinds = _listed(config.moe_router_load_balancing_type)
+    weights = dict(zip(kinds, _listed(config.moe_aux_loss_coeff), strict=True)) | {"z_loss": config.moe_z_loss_coeff}
+    return {name: weight for name, weight in weights.items() if weight and name != "none"}
 
 
 class MegatronRouter(TopKRouter):
-    """Megatron's capacity is a plain ceiling, and it seats first and second choices from one queue."""
+    """Where Megatron's routing differs from the plain router's, each method says how."""
 
     def __init__(self, config: TransformerConfig) -> None:
         softmax = config.moe_router_score_function == "softmax"
@@ -84,12 +149,26 @@ class MegatronRouter(TopKRouter):
             normalize=not config.moe_router_pre_softmax if softmax else config.moe_router_topk > 1,
             score_function=config.moe_router_score_function,
             scale=config.moe_router_topk_scaling_factor or 1.0,
+            num_groups=config.moe_router_num_groups if config.moe_router_group_topk else None,
+            group_topk=config.moe_router_group_topk or None,
         )
+        self.groups_add_logits = softmax and not config.moe_router_pre_softmax
+        self.has_balance_loss = bool(loss_weights(config).keys() - {"z_loss"})
+
+    def _group_scores(self, logits: Tensor, scores: Tensor) -> Tensor:
+        """A softmax that comes after the choice is no part of it."""
+        return logits if self.groups_add_logits else scores
+
+    def _balanced(self, logits: Tensor, choices: Tensor) -> Tensor:
+        """A balance loss counts the plain top k."""
+        return logits.topk(self.k).indices if self.has_balance_loss else choices
 
     def _capacity(self, factor: float, choices: Tensor, num_experts: int) -> Tensor:
+        """A plain ceiling."""
         return (choices.double() / num_experts * factor).ceil().long()
 
     def _queue(self, weights: Tensor, scores: Tensor) -> Tensor:
+        """First and second choices wait in one queue."""
         if self.select_policy == "score":
             return weights.flatten().argsort(descending=True, stable=True)
         return torch.arange(weights.numel(), device=weights.device)

@@ -95,6 +95,8 @@ class Objective:
             return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
         if MODELS_TAKE_PADDING and batch.get("padding_mask") is not None:
             return (batch["padding_mask"] == 0).sum(dtype=torch.float64)
+        if batch.get("cp_padding") is not None:
+            return (~batch["cp_padding"]).sum(dtype=torch.float64)
         for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
             if isinstance(tensor := batch.get(key), Tensor):
                 return tensor.new_full((), tensor.numel(), dtype=torch.float64)

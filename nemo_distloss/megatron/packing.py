@@ -41,6 +41,7 @@ def as_one_row(batch: MicroBatch) -> MicroBatch:
         raise ValueError(f"{key} must rise from 0 to {length} in each of the {rows} rows, got the ends {ends}")
     sequences = (boundaries.diff() > 0).sum(1)
     joined: dict[str, Any] = {"attention_mask": None, "tokens_per_sample": length, "rows_joined": rows}
+    joined["sequences_in_rows"] = sequences.tolist()
     for name, value in batch.items():
         if not isinstance(value, Tensor) or name == "attention_mask":
             continue
@@ -75,7 +76,7 @@ def _parameters(core: LanguageModule, batch: MicroBatch, boundaries: Tensor) -> 
     longest, total = torch.stack([boundaries.diff().max(), boundaries[-1]]).tolist()
     # Mamba layers restart their state at each sequence only if they are given the total.
     newer = {"total_tokens": total if is_hybrid(core) else None, "tokens_per_sample": batch.get("tokens_per_sample")}
-    return PackedSeqParams(
+    parameters = PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=boundaries,
         cu_seqlens_kv=boundaries,
@@ -85,6 +86,12 @@ def _parameters(core: LanguageModule, batch: MicroBatch, boundaries: Tensor) -> 
         max_seqlen_kv=longest,
         **{name: value for name, value in newer.items() if hasattr(PackedSeqParams, name)},
     )
+    # For the auxiliary losses of our MoE layer:
+    parameters.positions_before_padding = batch.get("positions_before_padding")
+    if counts := batch.get("sequences_in_rows"):
+        row = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+        parameters.joined_rows = row.to(boundaries.device, non_blocking=True), len(counts)
+    return parameters
 
 
 def _in_both_layouts(core: LanguageModule, batch: MicroBatch) -> Any:

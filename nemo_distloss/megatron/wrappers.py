@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from types import SimpleNamespace
 
+import megatron.core
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
@@ -12,6 +13,7 @@ from torch import nn
 
 from nemo_distloss.distributed.groups import STEP_GROUPS, Groups, Kind
 
+RELEASE = tuple(map(int, megatron.core.__version__.split(".")[:2]))
 #: From Megatron-Core 0.16. In per-token mode its MoE layer then weighs a loss by the real tokens, not by all positions.
 MODELS_TAKE_PADDING = "padding_mask" in inspect.signature(GPTModel.forward).parameters
 

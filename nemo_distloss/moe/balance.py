@@ -11,7 +11,7 @@ from nemo_distloss._checks import check_positive
 from nemo_distloss.distributed.collectives import all_reduce, sum_over
 from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.moe.gate import StaysFP32
-from nemo_distloss.moe.router import Routing
+from nemo_distloss.moe.router import Routing, count_choices
 
 
 def auxiliary_losses(
@@ -19,13 +19,33 @@ def auxiliary_losses(
 ) -> tuple[Tensor, Tensor]:
     """The balance loss and the z-loss of the real tokens of ``group``, with one all-reduce."""
     num_experts, k = logits.shape[1], routing.experts.shape[1]
-    per_token = torch.cat([routing.probs, logits.logsumexp(1, keepdim=True).square()], dim=1)
+    per_token = [routing.probs, logits.logsumexp(1, keepdim=True).square()]
     if padding_mask is not None:
-        per_token = torch.where(padding_mask[:, None], 0, per_token)
-    pooled = sum_over(torch.cat([per_token.sum(0), routing.chosen.to(per_token.dtype)]), group)
+        per_token = [torch.where(padding_mask[:, None], 0, part) for part in per_token]
+    counts = count_choices(routing.balanced, num_experts)[:-1]
+    pooled = sum_over(torch.cat([*(part.sum(0) for part in per_token), counts.to(logits.dtype)]), group)
     probs, squares, chosen = pooled[:num_experts], pooled[num_experts], pooled[num_experts + 1 :].detach()
     tokens = (chosen.sum() / k).clamp(min=1)
     return num_experts * (probs * chosen).sum() / (k * tokens.square()), squares / tokens
+
+
+def sequence_balance(
+    routing: Routing, sequences: Tensor, count: int, group: ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """Each token's part of its own sequence's balance loss, and each sequence's real tokens, with one all-reduce.
+
+    ``sequences`` gives each token's, below ``count``. The ranks of ``group`` hold parts of the same sequences, and
+    the parts of all of them add up to the losses. This is equations 17 to 20 of DeepSeek-V3.
+    """
+    num_experts = routing.probs.shape[1]
+    k = routing.balanced.shape[1]
+    cells = sequences[:, None] * (num_experts + 1) + routing.balanced
+    counts = count_choices(cells, count * (num_experts + 1) - 1).view(count, -1)[:, :-1]
+    counts = all_reduce(counts, group).to(routing.probs.dtype)
+    lengths = counts.sum(1) / k
+    factors = num_experts * counts / (k * lengths.clamp(min=1).square()[:, None])
+    parts = (routing.probs * factors[sequences]).sum(1)
+    return torch.where(routing.balanced[:, 0] < num_experts, parts, 0), lengths
 
 
 class _InBackward(torch.autograd.Function):

@@ -1,9 +1,9 @@
 """Brings tokens to their experts, wherever those live, and the weighted results back.
 
 Expert parallelism (EP) is an all-to-all each way. Tensor-parallel (TP) experts then all-gather what their
-ranks received, and reduce-scatter the partial results. The host waits once, for the counts.
+ranks received, and reduce-scatter the partial results. With either, the host waits once, for the counts.
 
-Shapes: T tokens, K choices, E experts of which L are on this rank, R seated choices, H hidden size.
+Shapes: T tokens, K choices, E experts of which L are on this rank, H hidden size.
 """
 
 from typing import NamedTuple
@@ -15,31 +15,22 @@ from torch.distributed import ProcessGroup
 from nemo_distloss._checks import check_count
 from nemo_distloss.distributed.collectives import all_gather, exchange, gather, pad_to, scatter_sum
 from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.moe.router import count_choices
+from nemo_distloss.moe.seating import Seating, combine, seat, spread
 
 
 class Work(NamedTuple):
-    """For each ``i``, add ``weights[i] * expert(tokens[rows[i]])`` to row ``rows[i]`` of the result."""
+    """Each token's result is the sum, over its seated choices, of the weight times that expert's output."""
 
     tokens: Tensor  # [T, H]
-    rows: Tensor  # [R], sorted by local expert
-    weights: Tensor  # [R]
-    counts: list[int]  # [L]
-
-
-def combine(results: Tensor, work: Work) -> Tensor:
-    """Weigh ``[R, H]`` results and add them up by token."""
-    dtype = stat_dtype(results.dtype)
-    total = results.new_zeros(len(work.tokens), results.shape[1], dtype=dtype)
-    # Unlike index_add, this is deterministic on a GPU and saves no copy. So is the backward of plain indexing.
-    return total.index_put((work.rows,), results * work.weights[:, None].to(dtype), accumulate=True).to(results.dtype)
+    weights: Tensor  # [T, K]
+    seating: Seating  # at the local experts
 
 
 class Route(NamedTuple):
     """How the results get back to the tokens."""
 
-    ours: Work  # of this rank's tokens, sorted by expert
+    seating: Seating  # of this rank's tokens, at all experts
     send: list[int]  # rows, for each EP rank
     receive: list[int]
 
@@ -62,38 +53,49 @@ class Dispatcher:
         """The local experts' work, from ``[T, K]`` choices and weights. The expert ``num_experts`` stands for none."""
         ep = self.ep_group
         tp = self.tp_group
-        message = count_choices(experts, self.num_experts)
-        message[-1:].fill_(tokens.requires_grad)  # in place of the count of none
-        everyone = all_gather(all_gather(message[None], ep)[None], tp)
-        counts, needs_grad = everyone.cpu().split(self.num_experts, dim=2)  # [TP, EP, E], [TP, EP, 1]
-        if needs_grad.any() and not tokens.requires_grad:  # this rank must join the others' backward all the same
-            tokens = tokens.detach().requires_grad_()
-        ours = counts[rank_in(tp), rank_in(ep)].tolist()
-        order = experts.flatten().argsort(stable=True)[: sum(ours)]
-        work = Work(tokens, order // experts.shape[1], weights.flatten().index_select(0, order), ours)
+        seating = seat(experts, self.num_experts)
         if ep is None and tp is None:
-            return work, None
+            return Work(tokens, weights, seating), None
 
+        message = nn.functional.pad(count_choices(experts, self.num_experts)[:-1], (0, 2))
+        message[-2].fill_(tokens.requires_grad)
+        message[-1].fill_(weights.requires_grad)
+        everyone = all_gather(all_gather(message[None], ep)[None], tp)
+        counts, needs_grad = everyone.cpu().split([self.num_experts, 2], dim=2)  # [TP, EP, E], [TP, EP, 2]
+        tokens = _joining_backward(tokens, bool(needs_grad[..., 0].any()))
+        weights = _joining_backward(weights, bool(needs_grad[..., 1].any()))
+
+        ours = counts[rank_in(tp), rank_in(ep)]
         here = slice(self.local.start, self.local.stop)
-        send = counts[rank_in(tp), rank_in(ep)].view(size_of(ep), -1).sum(1).tolist()
+        send = ours.view(size_of(ep), -1).sum(1).tolist()
         receive = counts[rank_in(tp), :, here].sum(1).tolist()
         longest = int(counts[:, :, here].sum((1, 2)).max())
-        arrived = gather(pad_to(exchange(tokens[work.rows], send, receive, ep), longest), tp)
-        per_expert = counts[:, :, here].sum((0, 1)).tolist()
-        rows = _by_expert(everyone[:, :, here], longest)[: sum(per_expert)]
-        return Work(arrived, rows, weights.new_ones(len(rows)), per_expert), Route(work, send, receive)
+        seating = seating.trimmed(ours.tolist())
+
+        def arrived(rows: Tensor) -> Tensor:
+            return gather(pad_to(exchange(rows, send, receive, ep), longest), tp)
+
+        seated_here = seat(_experts_of_arrivals(everyone[:, :, here], longest)[:, None], len(self.local))
+        seated_here = seated_here.trimmed(counts[:, :, here].sum((0, 1)).tolist())
+        work = Work(arrived(spread(tokens, seating)), arrived(seating.sort(weights))[:, None], seated_here)
+        return work, Route(seating, send, receive)
 
     def collect(self, results: Tensor, route: Route | None) -> Tensor:
         """``[T, H]``, from the result of that work; under TP, from this rank's part of it."""
         if route is None:
             return results
         summed = scatter_sum(results, self.tp_group)[: sum(route.receive)]
-        return combine(exchange(summed, route.receive, route.send, self.ep_group), route.ours)
+        return combine(exchange(summed, route.receive, route.send, self.ep_group), route.seating)
 
 
-def _by_expert(counts: Tensor, longest: int) -> Tensor:
-    """Sort rows that arrived by TP rank, EP rank and expert, each TP rank's padded to ``longest``."""
+def _joining_backward(tensor: Tensor, anyone_needs_grad: bool) -> Tensor:
+    """A rank that needs no gradient must still take part in the others' collectives."""
+    return tensor.detach().requires_grad_() if anyone_needs_grad and not tensor.requires_grad else tensor
+
+
+def _experts_of_arrivals(counts: Tensor, longest: int) -> Tensor:
+    """Rows arrive by TP rank, EP rank and expert. Each TP rank's are padded to ``longest``, with the expert L."""
     tp, ep, local = counts.shape
     sizes = torch.cat([counts.flatten(1), longest - counts.sum((1, 2))[:, None]], dim=1)
     experts = nn.functional.pad(torch.arange(local, device=counts.device).repeat(ep), (0, 1), value=local)
-    return experts.repeat(tp).repeat_interleave(sizes.flatten(), output_size=tp * longest).argsort(stable=True)
+    return experts.repeat(tp).repeat_interleave(sizes.flatten(), output_size=tp * longest)

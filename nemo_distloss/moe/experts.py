@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from nemo_distloss._autograd import autocast_dtype
 from nemo_distloss._checks import check_choice, check_count, check_shape
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
-from nemo_distloss.moe.dispatch import Dispatcher, Work, combine
-from nemo_distloss.moe.grouped import grouped, has_grouped_products
+from nemo_distloss.moe.dispatch import Dispatcher, Work
+from nemo_distloss.moe.grouped import grouped
 from nemo_distloss.moe.looped import looped
+from nemo_distloss.moe.seating import combine, spread
 
 
 @contextmanager
@@ -103,6 +104,9 @@ class Experts(LocalExperts):
 
     def forward(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         check_shape("hidden", tokens, (len(tokens), self.fc1.shape[2]), self.fc1.device)
+        width = self.fc1.shape[1] // (2 if self.activation == "swiglu" else 1)
+        check_shape("fc2", self.fc2, (len(self.fc1), tokens.shape[1], width), self.fc1.device)
+        check_shape("fc1", self.fc1, (len(self.local), *self.fc1.shape[1:]), self.fc1.device)
         if tokens.dtype != self.fc1.dtype and not autocast_dtype(tokens.device):
             raise TypeError(f"hidden must have the experts' dtype, {self.fc1.dtype}, got {tokens.dtype}")
         return super().forward(tokens.to(self._dtype()), experts, weights)
@@ -110,8 +114,7 @@ class Experts(LocalExperts):
     def _run(self, work: Work) -> Tensor:
         fc1 = self.fc1.to(work.tokens.dtype)
         fc2 = self.fc2.to(work.tokens.dtype)
-        products = grouped if has_grouped_products(work, fc2) else looped
-        return products(work, fc1, fc2)
+        return looped(work, fc1, fc2) if fc1.is_cpu else grouped(work, fc1, fc2)
 
 
 def _like_linear(weight: Tensor) -> None:
@@ -137,5 +140,8 @@ class ModuleExperts(LocalExperts):
             self.to(torch.get_default_device())
 
     def _run(self, work: Work) -> Tensor:
-        parts = work.tokens[work.rows].split(work.counts)
-        return combine(torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)]), work)
+        counts = work.seating.counts()
+        seating = work.seating.trimmed(counts)
+        parts = spread(work.tokens, seating).split(counts)
+        results = torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
+        return combine(results * seating.sort(work.weights)[:, None], seating).to(results.dtype)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nemo_distloss._checks import check_choice, check_count, check_positive
+from nemo_distloss._checks import check_choice, check_count, check_positive, check_range, check_values
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,33 @@ class Routing(NamedTuple):
     weights: Tensor  # [T, K]
     probs: Tensor  # [T, E], each row adding up to 1
     chosen: Tensor  # [E] how often each expert was chosen, before any choice was dropped
+    choices: Tensor  # [T, K] the experts before any was dropped; E at padding
+    balanced: Tensor  # [T, K] the choices that the balance losses count; E at padding
 
 
 def count_choices(experts: Tensor, num_experts: int) -> Tensor:
     """``[E + 1]``, the last for none. ``bincount`` would wait for the device."""
     flat = experts.flatten()
     return flat.new_zeros(num_experts + 1).scatter_add_(0, flat, torch.ones_like(flat))
+
+
+def _check_groups(num_groups: int | None, group_topk: int | None) -> None:
+    if num_groups is None and group_topk is None:
+        return
+    if num_groups is None or group_topk is None:
+        raise ValueError(f"num_groups and group_topk go together, got {num_groups} and {group_topk}")
+    check_count("num_groups", num_groups)
+    check_count("group_topk", group_topk)
+    check_range("group_topk", group_topk, 1, num_groups)
+
+
+def _replayed(choices: Tensor, padding_mask: Tensor | None, num_experts: int) -> Tensor:
+    choices = choices.long()
+    if padding_mask is not None:  # where anything may stand
+        choices = choices.masked_fill(padding_mask[:, None], 0)
+    known = (choices >= 0) & (choices < num_experts)
+    check_values(known, f"choices must be experts, from 0 to {num_experts - 1}", lambda: choices[~known][0].item())
+    return choices
 
 
 class TopKRouter(nn.Module):
@@ -60,6 +81,8 @@ class TopKRouter(nn.Module):
         normalize: Make each token's ``k`` weights add up to 1, before any is dropped.
         score_function: ``"softmax"`` or ``"sigmoid"``.
         scale: Multiplies the weights.
+        num_groups, group_topk: Cut the experts into ``num_groups`` runs, and choose only within each token's
+            ``group_topk`` best. As in DeepSeek-V3's paper, a group scores the sum of its ``k // group_topk`` best.
     """
 
     def __init__(
@@ -74,6 +97,8 @@ class TopKRouter(nn.Module):
         normalize: bool = False,
         score_function: str = "softmax",
         scale: float = 1.0,
+        num_groups: int | None = None,
+        group_topk: int | None = None,
     ) -> None:
         super().__init__()
         check_count("k", k)
@@ -86,9 +111,45 @@ class TopKRouter(nn.Module):
                 check_positive(name, number)
         if noise is not None and not callable(noise):
             raise TypeError(f"noise must be a function of the logits, such as NormalNoise(), got {noise!r}")
-        self.k, self.min_capacity, self.select_policy, self.noise = k, min_capacity, select_policy, noise
-        self.capacity_factor_train, self.capacity_factor_eval = capacity_factor_train, capacity_factor_eval
-        self.normalize, self.score_function, self.scale = normalize, score_function, scale
+        _check_groups(num_groups, group_topk)
+        self.k = k
+        self.capacity_factor_train = capacity_factor_train
+        self.capacity_factor_eval = capacity_factor_eval
+        self.min_capacity = min_capacity
+        self.select_policy = select_policy
+        self.noise = noise
+        self.normalize = normalize
+        self.score_function = score_function
+        self.scale = scale
+        self.num_groups = num_groups
+        self.group_topk = group_topk
+
+    def check_fits(self, num_experts: int) -> None:
+        groups = self.num_groups or 1
+        if num_experts % groups:
+            raise ValueError(f"num_experts = {num_experts} must be a multiple of num_groups = {groups}")
+        within = num_experts // groups * (self.group_topk or 1)
+        if self.k > within:
+            source = f"group_topk = {self.group_topk} of {groups} groups hold" if self.num_groups else "num_experts is"
+            raise ValueError(f"the router's k = {self.k} is more than it can choose from: {source} {within}")
+
+    def _group_scores(self, logits: Tensor, scores: Tensor) -> Tensor:
+        """What the groups add up."""
+        return scores
+
+    def _choose(self, logits: Tensor, scores: Tensor, bias: Tensor | None) -> Tensor:
+        scores = scores if bias is None else scores + bias
+        ranking = logits if bias is None else scores  # the logits do not saturate, and so do not tie
+        if self.num_groups and self.group_topk and self.group_topk < self.num_groups:
+            by_group = self._group_scores(logits, scores).unflatten(1, (self.num_groups, -1))
+            totals = by_group.topk(max(1, self.k // self.group_topk)).values.sum(2)
+            closed = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(self.group_topk).indices, False)
+            ranking = ranking.unflatten(1, (self.num_groups, -1)).masked_fill(closed[..., None], -torch.inf).flatten(1)
+        return ranking.topk(self.k).indices
+
+    def _balanced(self, logits: Tensor, choices: Tensor) -> Tensor:
+        """What the balance losses count, where the groups, a bias or a replay have had a say in ``choices``."""
+        return choices
 
     def _capacity(self, factor: float, choices: Tensor, num_experts: int) -> Tensor:
         seats = (factor * choices.double() / num_experts + 1e-9).long()  # 0.29 * 100 is just under 29
@@ -108,27 +169,44 @@ class TopKRouter(nn.Module):
         seated = torch.where(place < capacity, wanted, len(counts) - 1)
         return torch.empty_like(seated).index_copy_(0, queue[order], seated).view_as(experts)
 
-    def forward(self, logits: Tensor, padding_mask: Tensor | None = None, bias: Tensor | None = None) -> Routing:
-        """Route ``[T, E]`` logits. ``bias`` is added to the scores for the choice, but not for the weights."""
+    def forward(
+        self,
+        logits: Tensor,
+        padding_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        choices: Tensor | None = None,
+    ) -> Routing:
+        """Route ``[T, E]`` logits.
+
+        ``bias`` is added to the scores for the choice, but not for the weights. ``choices`` replaces the choice.
+        """
         num_experts = logits.shape[-1]
+        self.check_fits(num_experts)
         if self.noise is not None and self.training:
             logits = self.noise(logits)
         softmax = self.score_function == "softmax"
         log_scores = logits if softmax else nn.functional.logsigmoid(logits)  # up to a constant
         probs = log_scores.softmax(-1)
         scores = probs if softmax else logits.sigmoid()
-        experts = (logits if bias is None else scores + bias).topk(self.k).indices
-        chosen_scores = scores.gather(1, experts)
-        weights = log_scores.gather(1, experts).softmax(-1) if self.normalize else chosen_scores
+        is_plain = choices is None and bias is None and self.group_topk == self.num_groups
+        if choices is None:
+            choices = self._choose(logits.detach(), scores.detach(), bias)
+        else:
+            choices = _replayed(choices, padding_mask, num_experts)
+        chosen_scores = scores.gather(1, choices)
+        weights = log_scores.gather(1, choices).softmax(-1) if self.normalize else chosen_scores
+        balanced = choices if is_plain else self._balanced(logits.detach(), choices)
         if padding_mask is not None:
-            experts = experts.masked_fill(padding_mask[:, None], num_experts)
-        counts = count_choices(experts, num_experts)
+            choices = choices.masked_fill(padding_mask[:, None], num_experts)
+            balanced = balanced.masked_fill(padding_mask[:, None], num_experts)
+        counts = count_choices(choices, num_experts)
+        experts = choices
         factor = self.capacity_factor_train if self.training else self.capacity_factor_eval
         if factor is not None:
             factor = min(factor, 2 * num_experts)  # which seats every choice, and cannot overflow
             capacity = self._capacity(factor, counts[:-1].sum(), num_experts)
-            experts = self._seat(experts, self._queue(weights, chosen_scores), counts, capacity)
-        return Routing(experts, weights * self.scale, probs, counts[:-1])
+            experts = self._seat(choices, self._queue(weights, chosen_scores), counts, capacity)
+        return Routing(experts, weights * self.scale, probs, counts[:-1], choices, balanced)
 
 
 class Top1Router(TopKRouter):

@@ -15,7 +15,7 @@ from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction
-from nemo_distloss.megatron.moe import moe_metrics
+from nemo_distloss.megatron.moe_metrics import moe_metrics
 from nemo_distloss.megatron.objective import Report
 from nemo_distloss.megatron.settings import check_step_settings
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
@@ -23,6 +23,8 @@ from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.plan import Schedule
+
+_MUST_BE_FINITE = ("loss", "moe/aux_loss", "moe/seq_aux_loss", "moe/z_loss")
 
 
 def real_vocabulary(model: llm.GPTModel) -> Any:
@@ -120,7 +122,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         metrics = objective.metrics(totals) | {"tokens": objective.tokens.item()} if totals else {}
         self.metrics = from_last_rank(metrics, self.groups.pp) | moe_metrics(list(trainer.strategy.megatron_parallel))
         # Lightning runs checkpoint callbacks last, so the damaged weights are never saved.
-        if not all(math.isfinite(self.metrics.get(name, 0)) for name in ("loss", "moe/aux_loss", "moe/z_loss")):
+        if not all(math.isfinite(self.metrics.get(name, 0)) for name in _MUST_BE_FINITE):
             bad = (f"{name} = {value}" for name, value in self.metrics.items() if not math.isfinite(value))
             raise FloatingPointError(f"step {trainer.global_step - 1} is not finite: {', '.join(bad)}")
         pl_module.log_dict({name: value for name, value in self.metrics.items() if name != "loss"}, batch_size=1)

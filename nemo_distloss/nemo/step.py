@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -12,9 +13,10 @@ from nemo.utils.megatron_utils import get_iterator_k_split
 
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
-from nemo_distloss.megatron.batch import this_ranks_part, with_boundary_count
+from nemo_distloss.megatron.batch import routing, this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.driver import StepDriver
 from nemo_distloss.megatron.head import FusedHead
+from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.nemo.reductions import Reduction
 from nemo_distloss.stored import storable
 
@@ -23,6 +25,14 @@ Item: TypeAlias = Batch | tuple[Batch, int, int]  # Lightning adds the index of 
 
 def batch_of(item: Item) -> Batch:
     return item[0] if isinstance(item, tuple) else item
+
+
+def _replaying(chunk: llm.GPTModel, whole: MicroBatch) -> AbstractContextManager[None]:
+    """NeMo's own data step and forward step would drop the batch's ``routed_experts``."""
+    if whole.get("routed_experts") is None:
+        return nullcontext()
+    part = this_ranks_part(whole, whole.keys() & {"padding_mask", "routed_experts"})
+    return routing(language_model(chunk), part.get("padding_mask"), part["routed_experts"])
 
 
 class DrivenStep:
@@ -69,7 +79,7 @@ class DrivenStep:
         item = next(items)
         copy = self._driver.micro_batch(batch_of(item))  # which the data step may change
         data = iter([(copy, *item[1:]) if isinstance(item, tuple) else copy])
-        with self._driver.head_on(chunk, copy.depth_heads):
+        with self._driver.head_on(chunk, copy.depth_heads), _replaying(chunk, copy):
             output, reduction = self._nemo_forward_step(data, chunk)
         if chunk is self._last_chunk:
             reduction.batch = self._with_lost_keys(reduction.batch, batch_of(item))

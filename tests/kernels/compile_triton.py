@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_distloss.kernels import triton_divergence, triton_kernel, triton_summary
+from nemo_distloss.kernels import triton_divergence, triton_experts, triton_kernel, triton_summary
 from nemo_distloss.kernels.interface import DIVERGENCES, PairSpec, RowSpec, stat_dtype
 
 
@@ -40,9 +40,18 @@ def launch_divergence(rows, width, dtype, spec):
     triton_kernel.divergence_grad(logits, teacher, labels, factors, spec)
 
 
+def launch_experts(rows, dtype, halves):
+    pre, hidden = (torch.empty(rows, width, dtype=dtype) for width in (halves * 768, 768))
+    weights = torch.empty(rows, dtype=stat_dtype(dtype))
+    triton_experts.activate(pre, weights, hidden)
+    triton_experts.activate_backward(pre, weights, hidden, pre)
+    triton_experts.gather_sum(hidden, torch.zeros(rows, 8, dtype=torch.int64))
+
+
 def main():
     places = [(triton_kernel, "stats_kernel"), (triton_kernel, "grad_kernel")]
     places += [(triton_divergence, "sums_kernel"), (triton_divergence, "grad_kernel")]
+    places += [(triton_experts, f"{name}_kernel") for name in ("forward", "backward", "gather_sum")]
     places += [(triton_summary, "finish_kernel"), (triton_summary, "factors_kernel")]
     found, originals = {}, [getattr(*place) for place in places]
     for number, capability in enumerate((80, 90, 100)):
@@ -58,12 +67,14 @@ def main():
         for rows in [(1, 1), (1, 16), (3, 7), (2, 1024)]:
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
             launch_divergence(rows[0] * rows[1], 8191, torch.bfloat16, PairSpec("forward_kl"))
+            launch_experts(rows[0] * rows[1], torch.bfloat16, 2)
         found[f"sm_{capability}"] = {
             "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
-            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:4]],
+            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:7]],
         }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))
+            launch_experts(3, dtype, 1)
             for kind in DIVERGENCES[1:] if dtype == torch.float32 else DIVERGENCES[2:]:
                 launch_divergence(3, 200, dtype, PairSpec(kind, 0.3, 0.5, 30.0, 20.0))
         assert all(compiled.asm["cubin"] for kernel in kernels for compiled in kernel.compiled)

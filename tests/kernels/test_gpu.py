@@ -41,6 +41,16 @@ def test_the_head_sums_in_fp32_and_need_not_wait():
     assert_near(hidden.grad, whole[0].grad, 1e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_scores_of_16_bit_embeddings_are_fp32(dtype):
+    rows = leaf(torch.nn.functional.normalize(torch.randn(2, 4000, 64, device="cuda"), dim=-1), dtype)
+    whole = leaf(rows, torch.float64)
+    expected = dense.cross_entropy(20 * whole[0] @ whole[1].T, torch.arange(4000, device="cuda"), reduction="sum")
+    loss = dl.losses.in_batch_losses(*rows).sum()
+    assert_near(loss, expected)
+    assert_near(torch.autograd.grad(loss, rows)[0], torch.autograd.grad(expected, whole)[0], 1e-2)
+
+
 def test_more_than_two_to_the_31_logits_in_no_extra_memory():
     logits = torch.randn(16500, 131072, device="cuda", dtype=torch.bfloat16)
     labels, last = torch.randint(131072, (16500,), device="cuda"), leaf(logits[-4:], torch.float64)

@@ -5,7 +5,6 @@ import nemo_distloss.megatron  # noqa: F401  # isort: skip
 from itertools import pairwise
 from types import SimpleNamespace
 
-import megatron.core
 import pytest
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -20,12 +19,12 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo_distloss import cpu
 from nemo_distloss.megatron import ForwardStep, moe_spec
 from nemo_distloss.megatron.weights import initialise
+from nemo_distloss.megatron.wrappers import RELEASE
 from nemo_distloss.models.layers import Attention, Norm
 from tests import dense, dense_models
 from tests.parity import copies, gradients
 
 VOCABULARY, LENGTH = 37, 16
-RELEASE = tuple(map(int, megatron.core.__version__.split(".")[:2]))
 
 
 def since(minor):
@@ -50,7 +49,10 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
         "tensor_model_parallel_size": tp, "pipeline_model_parallel_size": pp, "pipeline_dtype": torch.float32,
         "sequence_parallel": tp > 1, **sizes, **settings,
     }  # fmt: skip
-    return TransformerConfig(**settings)
+    gate = settings.pop("moe_shared_expert_gate", False)  # which 0.15 has no field for
+    config = TransformerConfig(**settings)
+    config.moe_shared_expert_gate = gate
+    return config
 
 
 def layer_spec(config, ours=True):

@@ -1,31 +1,35 @@
 """Our layer beside Megatron's own: on the same weights, and through each other's checkpoints."""
 
-from types import SimpleNamespace
+import inspect
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.megatron.harness import VOCABULARY, gpt, start
+from tests.megatron.harness import VOCABULARY, gpt, gpt_in_ddp, since, start
 
 # isort: split
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing, optimizer, parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 import nemo_distloss as dl
-from nemo_distloss.megatron.weights import initialise
+from nemo_distloss.megatron.weights import fill, initialise
 from tests.dense import assert_near, leaf
 from tests.parity import copies, layout_id, whole
 
 EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall"}
 BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+GROUPED = {"num_moe_experts": 12, "moe_router_topk": 4, "moe_router_num_groups": 4, "moe_router_group_topk": 2}
 
 
 def same_as_megatron(settings):
-    config, found = start(**EXPERTS, **settings), []
+    config, found = start(**EXPERTS | settings), []
     hidden, upstream = leaf(torch.randn(12, 2, 16)), torch.randn(12, 2, 16)
     for ours in (True, False):
         model = gpt(config, ours)
         initialise(model, 1, VOCABULARY)
+        fill(model, lambda piece: torch.linspace(0, 0.3, piece.shape[0]) if "expert_bias" in piece.key else None)
         layer = model.decoder.layers[0].mlp
         output, bias = layer(hidden)
         output.backward(upstream)
@@ -49,6 +53,10 @@ def same_as_megatron(settings):
         {"moe_expert_capacity_factor": 0.7, "moe_aux_loss_coeff": 0.5},
         {"moe_router_score_function": "sigmoid", "moe_aux_loss_coeff": 0.5},
         {"moe_shared_expert_intermediate_size": 8, **BIASED},
+        {**GROUPED, **BIASED, "moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.5},
+        {**GROUPED, "moe_router_load_balancing_type": ["aux_loss", "seq_aux_loss"], "moe_aux_loss_coeff": [0.5, 0.2]},
+        {**GROUPED, "moe_router_topk": 3, "moe_router_pre_softmax": True, "moe_aux_loss_coeff": 0.5},
+        {**BIASED, "moe_aux_loss_coeff": 0.5},
         {"gated_linear_unit": False, "activation_func": torch.nn.functional.gelu},
     ],
     ids=layout_id,
@@ -73,6 +81,48 @@ def padding_counts_nowhere():
 
 def test_padding_and_refusals(megatron_ranks):
     megatron_ranks(1, padding_counts_nowhere)
+
+
+def under_muon():
+    layer, hidden = gpt(start(**EXPERTS)).decoder.layers[0].mlp, torch.randn(9, 2, 16)
+    weights = list(layer.layer.experts.parameters())
+    for weight in weights:
+        weight.expert_tp = True
+    with pytest.raises(ValueError, match="does not implement Muon"):
+        layer(hidden)
+    for weight in weights:
+        weight.use_muon = False
+    assert layer(hidden)[0].shape == hidden.shape
+
+
+@since(18)
+def test_muon_is_refused(megatron_ranks):
+    """The Muon that Megatron imports is on no package index, so the test sets the mark that building it would."""
+    assert "param.expert_tp = True" in inspect.getsource(optimizer._get_megatron_emerging_optimizer)
+    megatron_ranks(1, under_muon)
+
+
+def generate_state_dict(model, optimizer):
+    return optimizer.sharded_state_dict(model.sharded_state_dict())
+
+
+def saved_by_megatrons_loop():
+    """Adam's first moment after one step is a fixed share of the gradient, here a number for each weight."""
+    core, model = gpt_in_ddp(**EXPERTS, bf16=True, params_dtype=torch.bfloat16)
+    settings = optimizer.OptimizerConfig(lr=0, bf16=True, clip_grad=0, params_dtype=torch.bfloat16)
+    adam = optimizer.get_megatron_optimizer(settings, [model])
+    for weight in core.parameters():
+        weight.main_grad.fill_(weight.dim() + weight.element_size())
+    adam.step()
+    state = FunctionType(generate_state_dict.__code__, {"__name__": "megatron.training.checkpointing"})(core, adam)
+    moments = [each for each in nested_values(state) if ".exp_avg." in getattr(each, "key", "")]
+    for name, shape, expected in [("router.weight", (4, 16), 0.6), ("output_layer.weight", (48, 16), 0.4)]:
+        moment = next(each.data for each in moments if each.key.endswith(name))
+        assert_near(moment, torch.full(shape, expected))
+
+
+def test_the_optimizer_is_prepared_when_megatrons_loop_asks_for_its_state(megatron_ranks):
+    megatron_ranks(1, saved_by_megatrons_loop)
 
 
 def reload(model, folder):

@@ -17,10 +17,8 @@ from nemo_distloss.moe import (
     Top2Router,
     TopKRouter,
     UniformJitter,
-    grouped,
     looped,
 )
-from nemo_distloss.moe.dispatch import Work
 from tests import dense_models
 from tests.dense import assert_near, leaf
 from tests.ranks import grid
@@ -108,8 +106,11 @@ def test_own_and_shared_experts(ranks):
     ranks(2, own_modules)
 
 
-def test_tiles_and_dropped_choices(monkeypatch):
-    monkeypatch.setattr(looped, "_CPU_TILE", 5)
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("tile", [5, 13])
+def test_tiles_and_dropped_choices(monkeypatch, backend, tile):
+    monkeypatch.setattr(looped, "_CPU_TILE", tile)
+    monkeypatch.setenv("DISTLOSS_BACKEND", backend)
     layer, tokens = build(TopKRouter(2, capacity_factor_train=0.6, normalize=True)), leaf(torch.randn(20, 6).double())
     seats, kept, choices = [6] * 4, set(), layer.gate(tokens).topk(2).indices
     for choice in range(2):
@@ -122,22 +123,6 @@ def test_tiles_and_dropped_choices(monkeypatch):
     assert_near(result.output, expected, 1e-12)
     for grads in zip(*(torch.autograd.grad(y.square().sum(), inputs) for y in (result.output, expected)), strict=True):
         assert_near(*grads, 1e-11)
-
-
-@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="needs torch 2.10")
-@pytest.mark.parametrize("halves", [1, 2])
-def test_grouped_products_equal_the_loop(halves):
-    """On a CPU this runs torch's reference for the grouped product."""
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        inputs = [leaf(torch.randn(shape), torch.bfloat16) for shape in ((9, 16), (3, 8 * halves, 16), (3, 16, 8))]
-        work = Work(inputs[0], torch.tensor([0, 3, 8, 0, 1, 2, 3]), leaf(torch.rand(7)), [3, 0, 4])
-        torch.full((2**20,), math.nan)  # what an unwritten gradient of the idle expert would then hold
-    if inputs[0].is_cuda and not grouped.has_grouped_products(work, inputs[2]):
-        pytest.skip("this GPU takes the loop")
-    outputs = [path(work, *inputs[1:]) for path in (grouped.grouped, looped.looped)]
-    assert_near(*outputs, 0.02)
-    for grads in zip(*(torch.autograd.grad(y.square().sum(), [*inputs, work.weights]) for y in outputs), strict=True):
-        assert_near(*grads, 0.03)
 
 
 def with_logits(router, logits):

@@ -34,11 +34,15 @@ def write_corpus(prefix, longest):
     return str(prefix)
 
 
-def layers(config, vp_stage=None, pp_rank=None):
+def layers(config, vp_stage=None, pp_rank=None, ours=True):
     config = getattr(config, "transformer", config)
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False  # see tests.megatron.harness
     count = get_num_layers_to_build(config, vp_stage, pp_rank)
-    return TransformerBlockSubmodules([layer_spec(config)] * count, layer_norm=Norm)
+    return TransformerBlockSubmodules([layer_spec(config, ours)] * count, layer_norm=Norm)
+
+
+def megatrons_layers(config, vp_stage=None, pp_rank=None):
+    return layers(config, vp_stage, pp_rank, ours=False)
 
 
 def pieces_of(model):
@@ -50,13 +54,15 @@ def pieces_of(model):
 class Record:
     """Sets weights that do not depend on the layout, and keeps each step's weights, gradient and logged values."""
 
-    def __init__(self, callbacks):
-        self.steps, self.validation = [], {}
+    def __init__(self, callbacks, sets_weights=True):
+        self.steps, self.validation, self.sets_weights = [], {}, sets_weights
         for event in ("on_train_start", "on_train_step_start", "on_train_step_end", "on_eval_end"):
             callbacks.register(event, getattr(self, event))
 
     def on_train_start(self, context):
         self.models = [language_model(chunk) for chunk in context.model]
+        if not self.sets_weights:
+            return
         for piece in (piece for model in self.models for piece in pieces_of(model)):
             draw = torch.Generator().manual_seed(sum(piece.key.encode()) * 100 + sum(piece.place))
             shape = (256, *piece.shape[1:]) if piece.by_vocabulary else piece.shape

@@ -15,7 +15,16 @@ import torch.distributed as dist
 from examples import megatron_lm as example
 from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
 from tests.megatron.test_multi_token import depth_means
-from tests.stacks.harness import GLOBAL_BATCH, STEPS, Record, assert_steps_exact, by_step, layers, printing
+from tests.stacks.harness import (
+    GLOBAL_BATCH,
+    STEPS,
+    Record,
+    assert_steps_exact,
+    by_step,
+    layers,
+    megatrons_layers,
+    printing,
+)
 
 # isort: split
 from megatron.core import rerun_state_machine
@@ -44,7 +53,7 @@ VIRTUAL = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-st
 PACKED = "--dataloader-inter-document-masking --no-create-attention-mask-in-dataloader"
 
 
-def train(corpus, flags="", loss=None, provider=build_gpt_datasets, **options):
+def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, sets_weights=True, **options):
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
     sys.argv[1:] = f"{FLAGS} {example.prepare_machine()} --data-path 1 {corpus[0]} 3 {corpus[1]} {flags}".split()
     training.set_startup_timestamps(program_start=0.0)  # only some ranks have it from an earlier test
@@ -57,12 +66,12 @@ def train(corpus, flags="", loss=None, provider=build_gpt_datasets, **options):
         return found
 
     datasets.is_distributed = True
-    record = Record(callbacks := CallbackManager())
+    record = Record(callbacks := CallbackManager(), sets_weights)
     try:
         with printing() as printed:
             args = parse_and_validate_args()
             model, data = argument_utils.gpt_config_from_args(args), argument_utils.gpt_data_config_from_args(args)
-            model.transformer_layer_spec = layers
+            model.transformer_layer_spec = layers if ours else megatrons_layers
             # With either of these, gloo mixes up the virtual stages' messages.
             model.transformer.batch_p2p_comm = model.transformer.overlap_p2p_comm = False
             config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
@@ -200,6 +209,32 @@ def test_a_nan_stops_the_run(megatron_ranks, corpus):
     megatron_ranks(
         1, failing, corpus, "--rerun-mode disabled", Damaged(), RuntimeError, "found NaN in local forward loss"
     )
+
+
+EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01"
+
+
+@pytest.mark.parametrize(
+    ("kind", "logged"), [("aux_loss", "load_balancing_loss"), ("seq_aux_loss", "seq_load_balancing_loss")]
+)
+def test_the_loop_logs_our_experts_losses_as_it_does_its_own(megatron_ranks, corpus, kind, logged):
+    flags = f"{EXPERTS} --moe-router-load-balancing-type {kind} --moe-router-dtype fp32"
+    ours = megatron_ranks(2, train, corpus, f"{flags} --context-parallel-size 2")
+    theirs = megatron_ranks(1, train, corpus, f"{flags} --no-moe-grouped-gemm", ours=False)
+    for name in (logged, "z_loss"):
+        values = [float(re.findall(rf"\| {name}: (\S+)", results[-1].printed)[0]) for results in (ours, theirs)]
+        assert values[0] == pytest.approx(values[1], 1e-4)
+        assert values[0] > 0.9
+
+
+def test_experts_resume_in_bf16_beside_their_fp32_gate(megatron_ranks, corpus, tmp_path):
+    """Megatron's distributed optimizer cannot load on a CPU."""
+    flags = f"{EXPERTS} --bf16 --num-layers 2 --expert-model-parallel-size 2"
+    straight = megatron_ranks(2, train, corpus, f"{flags} --save {tmp_path} --save-interval 1")
+    resumed = megatron_ranks(2, train, corpus, f"{flags} --load {tmp_path} --ckpt-step 1", sets_weights=False)
+    ends = (whole(by_step(results)[-1], "weights") for results in (resumed, straight))
+    assert len(by_step(resumed)) == STEPS - 1
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 def middle_stage_of_packed_data(corpus):
