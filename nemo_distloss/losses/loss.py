@@ -65,13 +65,20 @@ class Loss(ABC):
 
 @runtime_checkable
 class LooksAhead(Protocol):
-    """A ``Loss`` that must see the whole step's output before it gives any micro-batch's terms."""
+    """A ``Loss`` that must see the whole step's output before it gives any micro-batch's terms.
 
-    def look_ahead(self, batch: Batch, output: Any) -> Tensor:
+    Both passes see the same dropout. An instance that needs no first pass has a false ``looks_ahead``.
+    """
+
+    def look_ahead(self, batch: Batch, output: Any) -> Any:
         """What to keep of one micro-batch's output, in a pass without gradients."""
 
-    def add_to_batches(self, seen: Sequence[Tensor], groups: Groups) -> Sequence[Batch]:
+    def add_to_batches(self, seen: Sequence[Any], groups: Groups) -> Sequence[Batch]:
         """From all that this rank kept, the keys that ``terms`` is to find in each of its micro-batches."""
+
+
+def looks_ahead(loss: Loss) -> bool:
+    return isinstance(loss, LooksAhead) and getattr(loss, "looks_ahead", True)
 
 
 class HeadUse(NamedTuple):

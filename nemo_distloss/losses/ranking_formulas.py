@@ -20,11 +20,17 @@ class Examples(NamedTuple):
     positives: Tensor  # [B, D]
     negatives: Tensor  # [B, N, D]
     negative_mask: Tensor | None  # [B, N]
-    positive_ids: Tensor | None  # [B]
+    positive_ids: Tensor | None  # [B], or [B, any] with its own first
+    query_ids: Tensor | None  # [B]
 
 
 def checked_examples(
-    queries: Tensor, positives: Tensor, negatives: Tensor | None, mask: Tensor | None, ids: Tensor | None = None
+    queries: Tensor,
+    positives: Tensor,
+    negatives: Tensor | None,
+    mask: Tensor | None,
+    positive_ids: Tensor | None = None,
+    query_ids: Tensor | None = None,
 ) -> Examples:
     check_float("queries", queries)
     if queries.dim() != 2:
@@ -38,24 +44,29 @@ def checked_examples(
     check_shape("negatives", negatives, (count, negatives.shape[1] if negatives.dim() == 3 else 1, width), device)
     if mask is not None:
         check_shape("negative_mask", mask, tuple(negatives.shape[:2]), device)
-    if ids is not None:
-        check_integer("positive_ids", ids)
-        check_shape("positive_ids", ids, (count,), device)
-    return Examples(queries, positives, negatives, mask, ids)
+    for name, ids in {"positive_ids": positive_ids, "query_ids": query_ids}.items():
+        if ids is not None:
+            check_integer(name, ids)
+            has_columns = name == "positive_ids" and ids.dim() == 2
+            check_shape(name, ids, (count, max(1, ids.shape[1])) if has_columns else (count,), device)
+    return Examples(queries, positives, negatives, mask, positive_ids, query_ids)
 
 
 def _dots(queries: Tensor, candidates: Tensor) -> Tensor:
     return torch.bmm(candidates, queries[:, :, None])[..., 0]
 
 
-def _gathered(positives: Tensor, ids: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor | None, int]:
+def _gathered(
+    positives: Tensor, ids: dict[str, Tensor | None], group: ProcessGroup | None
+) -> tuple[Tensor, dict[str, Tensor | None], int]:
     """Every rank's positives and ids, and where ours start. The ranks may hold different numbers."""
     if group is None:
         return positives, ids, 0
-    ours = torch.tensor([[len(positives), ids is not None, positives.requires_grad]], device=positives.device)
-    counts, has_ids, needs_grad = all_gather(ours, group).T.tolist()
-    if any(has_ids) and ids is None:
-        raise ValueError("positive_ids must be given on every rank of gather_group, or on none")
+    facts = [len(positives), positives.requires_grad, *(values is not None for values in ids.values())]
+    counts, needs_grad, *given = all_gather(torch.tensor([facts], device=positives.device), group).T.tolist()
+    for name, ranks in zip(ids, given, strict=True):
+        if any(ranks) and not all(ranks):
+            raise ValueError(f"{name} must be given on every rank of gather_group, or on none")
     if any(needs_grad) and not positives.requires_grad:  # this rank must join the others' backward all the same
         positives = positives.detach().requires_grad_()
     longest = max(counts)
@@ -65,7 +76,10 @@ def _gathered(positives: Tensor, ids: Tensor | None, group: ProcessGroup | None)
             return whole
         return torch.cat([part[:count] for part, count in zip(whole.split(longest), counts, strict=True)])
 
-    all_ids = None if ids is None else unpadded(all_gather(pad_to(ids.long(), longest), group))
+    all_ids = {
+        name: None if values is None else unpadded(all_gather(pad_to(values.long(), longest), group))
+        for name, values in ids.items()
+    }
     return unpadded(gather(pad_to(positives, longest), group)), all_ids, sum(counts[: rank_in(group)])
 
 
@@ -78,6 +92,7 @@ class Ranking:
     in_batch: bool
     clamp: bool = False
     group: ProcessGroup | None = None
+    widened_from: torch.dtype | None = None  # the embeddings' own dtype, if the caller has already widened them
 
     def __post_init__(self) -> None:
         check_positive("scale", self.scale)
@@ -86,12 +101,21 @@ class Ranking:
     def _scaled(self, dots: Tensor) -> Tensor:
         return self.scale * (dots.clamp(-1, 1) if self.clamp else dots)
 
-    def _positives(self, own: Tensor, queries: Tensor, positives: Tensor, ids: Tensor | None) -> PoolScores:
+    def _positives(self, own: Tensor, queries: Tensor, positives: Tensor, examples: Examples) -> PoolScores:
         if not self.in_batch:
             return PoolScores(torch.zeros_like(own), own, own, torch.ones_like(own), torch.zeros_like(own))
+        own_ids = examples.positive_ids
+        further_ids = None
+        if own_ids is not None and own_ids.dim() == 2:
+            further_ids = own_ids[:, 1:].long() if own_ids.shape[1] > 1 else None
+            own_ids = own_ids[:, 0].long().contiguous()
+        ids = {"positive_ids": own_ids, "query_ids": examples.query_ids}
         positives, ids, start = _gathered(positives, ids, self.group)
         places = torch.arange(start, start + len(queries), device=queries.device)
-        return score_pool(queries, positives, Pool(places, ids, self.scale, self.clamp))
+        dtype = self.widened_from or torch.promote_types(examples.queries.dtype, examples.positives.dtype)
+        narrow = dtype if dtype.itemsize == 2 else None
+        pool = Pool(places, ids["positive_ids"], self.scale, self.clamp, ids["query_ids"], further_ids, narrow)
+        return score_pool(queries, positives, pool)
 
     def __call__(self, examples: Examples) -> tuple[Tensor, Tensor]:
         """Each example's loss, and the rank of its positive, from 1. A tie or a NaN counts against it."""
@@ -104,7 +128,7 @@ class Ranking:
             negatives = torch.where(real[..., None], negatives, 0)
         with no_autocast(queries.device):
             hard, own = (self._scaled(_dots(queries, candidates)) for candidates in (negatives, positives[:, None]))
-            pool = self._positives(own[:, 0], queries, positives, examples.positive_ids)
+            pool = self._positives(own[:, 0], queries, positives, examples)
         relative = torch.where(real, hard - pool.log_sum_exp[:, None], -torch.inf)
         growth = torch.nn.functional.pad(relative, (1, 0)).logsumexp(1)  # of the normaliser, by the negatives
         losses = growth - pool.log_prob
@@ -147,18 +171,21 @@ def in_batch_losses(
     positive_ids: Tensor | None = None,
     gather_group: Group = None,
     clamp_scores: bool = False,
+    query_ids: Tensor | None = None,
 ) -> Tensor:
     """One loss for each local query, against every positive and its own negatives.
 
     Args:
         positive_ids: ``[B]`` integers. Another positive with the id of a query's own is not a candidate.
+            As ``[B, any]``, the later columns name further positives of the query; fill them up with the first.
+        query_ids: ``[B]`` integers. Nor is a positive of another example with the same query, wherever it stands.
         gather_group: Pool the positives of these ranks, which may hold different numbers of examples, or
             none. ``"auto"`` is Megatron's data-parallel group. Every rank must run backward; the
             gradients are those of the sum over ranks. It costs an all-gather each of the counts, the
-            positives and the ids, and one reduce-scatter backward.
+            positives and each kind of ids, and one reduce-scatter backward.
         clamp_scores: Clamp dot products to [-1, 1] as NeMo does, which silences their gradients outside.
 
     The other arguments are those of :func:`hard_negative_losses`.
     """
     ranking = Ranking(scale, label_smoothing, True, clamp_scores, resolve(gather_group, "dp"))
-    return ranking(checked_examples(queries, positives, negatives, negative_mask, positive_ids))[0]
+    return ranking(checked_examples(queries, positives, negatives, negative_mask, positive_ids, query_ids))[0]

@@ -9,15 +9,16 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses.batch import Batch, MicroBatch
-from nemo_distloss.losses.loss import HeadUse, LooksAhead
+from nemo_distloss.losses.loss import HeadUse, LooksAhead, looks_ahead
 from nemo_distloss.megatron.head import Arguments, FusedHead
 from nemo_distloss.megatron.multi_token import depths_of, obstacle_to_terms, with_depths
 from nemo_distloss.megatron.objective import Objective
@@ -30,6 +31,21 @@ from nemo_distloss.vocab.linear_head import Forecast
 Held: TypeAlias = Callable[[], MicroBatch]
 #: Runs the step without gradients, and on the last stage calls its argument with each micro-batch and its output.
 RunAhead: TypeAlias = Callable[[Callable[[Batch, Any], None]], object]
+
+
+@contextmanager
+def _drawing_again_afterwards() -> Iterator[None]:
+    """Every schedule runs a stage's forward passes in one order, so the second pass gets the first one's dropout."""
+    tracker = get_cuda_rng_tracker()
+    states = dict(tracker.get_states())
+    # Those that CUDA graphs can use are generators, which change in place.
+    generators = {state: state.get_state() for state in states.values() if isinstance(state, torch.Generator)}
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        yield
+    if states:
+        tracker.set_states(states)
+    for generator, state in generators.items():
+        generator.set_state(state)
 
 
 class StepDriver:
@@ -48,7 +64,7 @@ class StepDriver:
             objective._with_depths = None
         if depths_of(self.core):
             self._take_over_depths(model)
-        self.looks_ahead = isinstance(objective.loss, LooksAhead)
+        self.looks_ahead = looks_ahead(objective.loss)
         # For each micro-batch that is still to reach the loss:
         self.held: deque[Held] = deque()
         self._forecasts: deque[tuple[Forecast, ...]] = deque()
@@ -82,10 +98,11 @@ class StepDriver:
             use = getattr(self.objective.loss.terms, "head_use", None)
             self._count([use, *self._depth_uses] if foresees else [])
         loss = self.objective.loss
-        if isinstance(loss, LooksAhead):
-            seen: list[Tensor] = []
-            with torch.no_grad():
+        if self.looks_ahead and isinstance(loss, LooksAhead):
+            seen: list[Any] = []
+            with torch.no_grad(), _drawing_again_afterwards():
                 run_ahead(lambda batch, output: seen.append(loss.look_ahead(batch, output)))
+            torch.clear_autocast_cache()  # older torch would reuse casts of the weights that lead to no gradient
             if seen:
                 self._additions.extend(loss.add_to_batches(seen, self.groups))
 

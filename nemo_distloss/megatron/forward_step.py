@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch
-from nemo_distloss.losses.loss import LooksAhead, Loss
+from nemo_distloss.losses.loss import Loss, looks_ahead
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.batch import gpt_forward, padded_for_cp, this_ranks_part, with_boundary_count
 from nemo_distloss.megatron.driver import Held, StepDriver
@@ -169,7 +169,7 @@ class ForwardStep:
                 "virtual_pipeline_model_parallel_size needs a Megatron-Bridge newer than 0.4.2. In this one the last "
                 "virtual stage cannot read ahead of the first, so it cannot count the step."
             )
-        is_counted = core.post_process and (core.training or isinstance(self.objective.loss, LooksAhead))
+        is_counted = core.post_process and (core.training or looks_ahead(self.objective.loss))
         driver = self._driver if is_counted and self._driver and self._driver.held else self._new_driver(model)
         batch: Batch
         if is_counted:

@@ -197,7 +197,7 @@ class _RankingReduction(Reduction):
 class HardNegativeRankingLoss(_RankingReduction):
     """Each query against its own positive and its own negatives; see ``losses.RankingLoss``."""
 
-    @_with_options_of(RankingLoss, "in_batch", "gather", "clamp_scores")
+    @_with_options_of(RankingLoss, "in_batch", "gather", "clamp_scores", "pool")
     def __init__(
         self,
         validation_step: bool = False,
@@ -216,6 +216,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
     """Each query against every positive of the batch and its own negatives; see ``losses.RankingLoss``.
 
     With ``global_in_batch_negatives``, in training, positives are pooled over the data-parallel group.
+    With ``pool="step"`` they are those of the whole global batch, in validation too.
     Either ``backprop_type`` gives the gradient of the single-process loss.
     """
 
