@@ -14,7 +14,7 @@ RECIPE = Recipe(
         "hard_negative": LossChoice(
             RankingLoss(scale=50.0, in_batch=False),
             "HardNegativeRankingLoss",
-            fixed=("in_batch", "gather", "clamp_scores"),
+            fixed=("in_batch", "gather", "clamp_scores", "pool"),
             head=None,
         ),
     },
@@ -22,6 +22,7 @@ RECIPE = Recipe(
     tokenizer="words",  # a tiny model learns no retrieval from bytes
     varying_lengths=True,
     encoder=True,
+    embeds=True,
     callbacks=("Recall",),
     model_settings=lambda config: {"pooled": True},
     data_options=lambda config: {"num_hard_negatives": config.loss.num_hard_negatives},

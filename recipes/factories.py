@@ -109,9 +109,9 @@ def distloss(
 
 
 @run.cli.factory(target=ModuleSpec)
-def distloss_moe_layers(balance_over_dp: bool = False) -> run.Partial:
+def distloss_moe_layers(balance_over_dp: bool = False, shared_expert_gate: bool = False) -> run.Partial:
     """Our MoE layer in one of NeMo's models: ``model.config.transformer_layer_spec=distloss_moe_layers``."""
-    return run.Partial(moe_layers, balance_over_dp=balance_over_dp)
+    return run.Partial(moe_layers, balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate)
 
 
 def _stock(name: str, task: str) -> run.Partial:
@@ -127,6 +127,7 @@ def _stock(name: str, task: str) -> run.Partial:
     for kind in ("tensor_model", "pipeline_model", "context", "expert_model"):
         setattr(strategy, f"{kind}_parallel_size", 1)
     strategy.virtual_pipeline_model_parallel_size = None
+    strategy.num_layers_in_first_pipeline_stage = strategy.num_layers_in_last_pipeline_stage = None
     strategy.sequence_parallel = False
     return recipe
 

@@ -7,13 +7,15 @@ import torch
 from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss, LigerFusedLinearJSDLoss
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from torch.nn.functional import normalize
-from transformers import MixtralConfig
+from transformers import DeepseekV3Config, MixtralConfig, Qwen3MoeConfig
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 from trl import CPOTrainer, DPOTrainer, ORPOTrainer
 
 from nemo_distloss import Head, linear_divergence
 from nemo_distloss.losses import PolicyLoss, in_batch_losses, preference_losses
-from nemo_distloss.moe import Experts, MoeLayer, TopKRouter
+from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, TopKRouter
 from tests.dense import assert_near, leaf
 
 
@@ -76,6 +78,34 @@ def test_mixtral():
     layer.experts.fc1.data, layer.experts.fc2.data = torch.cat(first).view(4, 24, 8).data, torch.stack(second).data
     theirs = [hidden, block.gate.weight, *first, *second]
     assert_same_function(layer(hidden).output, block(hidden)[0], [hidden, *layer.parameters()], theirs)
+
+
+def assert_same_experts(layer, block):
+    first = [each.weight for expert in block.experts for each in (expert.gate_proj, expert.up_proj)]
+    second = [expert.down_proj.weight for expert in block.experts]
+    layer.gate.weight.data = block.gate.weight.data.normal_()
+    layer.experts.fc1.data, layer.experts.fc2.data = torch.cat(first).view(16, 24, 8).data, torch.stack(second).data
+    hidden, shared = leaf(torch.randn(2, 60, 8)), list(layer.parameters())[3:]
+    theirs = block(hidden)
+    inputs = [hidden, *layer.parameters()], [hidden, block.gate.weight, *first, *second, *shared]
+    assert_same_function(layer(hidden).output, theirs[0] if isinstance(theirs, tuple) else theirs, *inputs)
+
+
+def test_deepseek_v3():
+    """transformers scores a group by its two best, which is the paper's k // group_topk in the published model."""
+    sizes = {"n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+    block = DeepseekV3MoE(DeepseekV3Config(hidden_size=8, moe_intermediate_size=12, **sizes))
+    router = TopKRouter(4, score_function="sigmoid", normalize=True, scale=2.5, num_groups=4, group_topk=2)
+    layer = MoeLayer(8, 16, router, Experts(16, 8, 12), shared_experts=block.shared_experts, expert_bias=ExpertBias(16))
+    layer.balancer.expert_bias = block.gate.e_score_correction_bias.uniform_(0, 0.2)
+    assert_same_experts(layer, block)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_qwen3_moe(normalize):
+    sizes = {"num_experts": 16, "num_experts_per_tok": 8, "norm_topk_prob": normalize}
+    block = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(hidden_size=8, moe_intermediate_size=12, **sizes))
+    assert_same_experts(MoeLayer(8, 16, TopKRouter(8, normalize=normalize), Experts(16, 8, 12)), block)
 
 
 @pytest.mark.parametrize(("beta", "kind"), [(0, "forward_kl"), (1, "reverse_kl"), (0.3, "jsd")])

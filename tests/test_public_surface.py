@@ -29,7 +29,7 @@ METHODS = {
         "divergence",
     ],
     "Loss": ["counts", "terms", "weight", "report"],
-    "MoeLayer": ["forward"],
+    "MoeLayer": ["forward", "choose"],
     "Objective": ["count", "loss_func", "reduce", "metrics"],
     "ScoreHistogram": ["from_json", "__call__"],
 }

@@ -2,8 +2,10 @@
 
 import fiddle as fdl
 import nemo_run as run
+import torch
 from nemo.collections import llm
 from nemo.collections.llm.gpt.model import base
+from nemo.lightning.pytorch.callbacks.deepep import DeepEPCallback
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
 from nemo_distloss.cpu.strategy import CpuStrategy
@@ -18,11 +20,17 @@ _MODEL = {
     "gradient_accumulation_fusion": False,
     "moe_grouped_gemm": False,
     "moe_permute_fusion": False,
+    "persist_layer_norm": False,
     "batch_p2p_comm": False,  # on gloo, interleaved pipelines are silently wrong with it
     "overlap_p2p_comm": False,
 }
-
-
+_OPTIMIZER = {
+    "use_distributed_optimizer": False,
+    "use_precision_aware_optimizer": False,  # which is Transformer Engine's, and what the dtypes below are for
+    **dict.fromkeys(("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), torch.float32),
+}
+_RECOMPUTED_BY_TRANSFORMER_ENGINE = ("layernorm", "mla_up_proj", "moe_act")
+_GPU_CALLBACKS = (MegatronCommOverlapCallback, DeepEPCallback)
 _REPLACED = {
     "transformer_layer_spec": (base.default_layer_spec, gpt_layers),
     "forward_step_fn": (base.gpt_forward_step, gpt_forward),  # NeMo's insists on an attention mask in the batch
@@ -45,13 +53,15 @@ def on_cpu(recipe: run.Partial) -> run.Partial:
     # With two ranks NeMo's progress printer deadlocks, and the distributed optimizer cannot be saved.
     _set(trainer.strategy, ckpt_async_save=False, replace_progress_bar=False)
     _set(trainer.strategy.ddp, use_distributed_optimizer=False, overlap_param_gather=False, average_in_collective=False)
-    _set(recipe.optim.config, use_distributed_optimizer=False)
+    _set(recipe.optim.config, **_OPTIMIZER)
     _set(recipe.data, num_workers=0, persistent_workers=False, pin_memory=False)
     _set(model, **_MODEL)
+    if modules := getattr(model, "recompute_modules", None):
+        model.recompute_modules = [name for name in modules if name not in _RECOMPUTED_BY_TRANSFORMER_ENGINE]
     for name, (stock, ours) in _REPLACED.items():
         if getattr(model, name) is stock:
             setattr(model, name, ours)
-    trainer.callbacks = [c for c in trainer.callbacks or [] if fdl.get_callable(c) is not MegatronCommOverlapCallback]
+    trainer.callbacks = [c for c in trainer.callbacks or [] if fdl.get_callable(c) not in _GPU_CALLBACKS]
     peft = recipe.peft if "peft" in dir(recipe) else None
     if peft is not None and fdl.get_callable(peft) is llm.peft.LoRA:
         fdl.update_callable(peft, LoRA)

@@ -65,7 +65,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
         options: dict[str, Any] | None = None,
         validation_path: str | None = None,
         format: str | None = None,
-        run_format: int = 2,
+        run_format: int = 3,
         started: str | None = None,
     ) -> None:
         super().__init__()

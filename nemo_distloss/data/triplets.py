@@ -3,7 +3,8 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,12 @@ from nemo_distloss.data.store import Ids, Store
 from nemo_distloss.stored import storable
 
 _SPELLS_A_LIST = re.compile(r"""\s*\[\s*(['"].*['"]\s*)?\]\s*""", re.DOTALL)
+_ID_BYTES = 7
+
+
+class Example(NamedTuple):
+    texts: list[np.ndarray]  # the query, its positive and its negatives, of which filler is empty
+    positive_ids: list[int]  # of that positive, and of the record's further ones
 
 
 def _texts(record: Record, value: Any, name: str) -> list[str]:
@@ -42,7 +49,10 @@ def read_example(record: Record) -> tuple[str, list[str], list[str]]:
 
 @storable
 class TripletData(DataModule):
-    """An example is its query, its first positive and its first negatives. Missing negatives are masked filler."""
+    """An example is its query, its first positive and its first negatives. Missing negatives are masked filler.
+
+    Its options may have ``query_prompt`` and ``document_prompt``, ``lower_case``, and a false ``pools_prompt``.
+    """
 
     columns = ("query", "anchor", "pos_doc", "pos", "positive")
 
@@ -50,13 +60,47 @@ class TripletData(DataModule):
     def rows(self) -> int:
         return 2 + self.options["num_hard_negatives"]
 
+    @property
+    def _prompts(self) -> list[str]:
+        """Of each row of an example."""
+        return [self.options.get("query_prompt", ""), *[self.options.get("document_prompt", "")] * (self.rows - 1)]
+
+    @property
+    def knows_other_positives(self) -> bool:
+        """Earlier formats took a query's other positives for negatives. Their runs go on with one loss throughout."""
+        return self.run_format >= 3
+
+    @property
+    def _stored_rows(self) -> int:
+        """The last has the ids of the further positives, as bytes."""
+        return self.rows + self.knows_other_positives
+
+    def _encode(self, query: str, documents: list[str]) -> list[np.ndarray]:
+        texts = [self._prompts[0] + query, *(self._prompts[1] + document for document in documents)]
+        return self.tokenizer.encode(
+            [text.lower() for text in texts] if self.options.get("lower_case") else texts, True
+        )
+
+    @cached_property
+    def _prompt_lengths(self) -> list[int]:
+        """As sentence-transformers counts them: with the opening marker, and 0 without a prompt."""
+        closing = len(self.tokenizer.markers[1])
+        alone = self._encode("", [""] * (self.rows - 1))
+        return [len(ids) - closing if prompt else 0 for prompt, ids in zip(self._prompts, alone, strict=True)]
+
     def tokenising_options(self) -> object:
-        return self.seq_length, self.rows
+        return self.seq_length, self.rows, self._prompts[:2], self.options.get("lower_case", False)
 
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
+        if (longest := max(self._prompt_lengths)) + 1 >= self.seq_length:
+            raise ValueError(
+                f"a prompt of {longest} tokens leaves no room for a text in data.seq_length = {self.seq_length}"
+            )
         for record in self.records(files, findings, docstring_pairs()):
             query, positives, negatives = read_example(record)
-            rows = self.tokenizer.encode([query, positives[0], *negatives][: self.rows], markers=True)
+            documents = [positives[0], *negatives][: self.rows - 1]
+            encoded = self._encode(query, documents + positives[1:])
+            rows = encoded[: 1 + len(documents)]
             events = {
                 "were cut to data.seq_length": max(map(len, rows)) > self.seq_length,
                 "have too few negatives, and get filler": len(rows) < self.rows,
@@ -65,30 +109,51 @@ class TripletData(DataModule):
             for event, happened in events.items():
                 if happened and files:
                     findings.count(f"{{}} examples {event}", record)
-            yield from (
-                np.append(row[:-1][: self.seq_length - 1], row[-1:]) for row in rows
-            )  # the closing marker stays
+            yield from map(self._cut, rows)
             yield from [np.empty(0)] * (self.rows - len(rows))
+            if self.knows_other_positives:
+                yield np.frombuffer(b"".join(_digest(self._cut(row)) for row in encoded[len(rows) :]), np.uint8)
+
+    def _cut(self, row: np.ndarray) -> np.ndarray:
+        """The closing marker stays."""
+        return np.append(row[:-1][: self.seq_length - 1], row[-1:])
 
     def samples_in(self, store: Store) -> int:
-        return len(store) // self.rows
+        return len(store) // self._stored_rows
 
-    def sample(self, index: int, draw: int = 0) -> list[np.ndarray]:
+    def sample(self, index: int, draw: int = 0) -> Example:
         store, index = self.locate(index)
-        return [store[index * self.rows + row] for row in range(self.rows)]
+        rows = [store[index * self._stored_rows + row] for row in range(self._stored_rows)]
+        ids = [text_id(rows[1])]
+        if self.knows_other_positives:
+            digests = rows.pop().astype(np.uint8).reshape(-1, _ID_BYTES)
+            ids += [int.from_bytes(digest.tobytes(), "big") for digest in digests]
+        return Example(rows, ids)
 
-    def collate(self, samples: list[list[np.ndarray]]) -> dict[str, Tensor]:
+    def collate(self, examples: list[Example]) -> dict[str, Tensor]:
+        samples = [example.texts for example in examples]
+        most = max(len(example.positive_ids) for example in examples)
         rows = [row if len(row) else np.array([self.tokenizer.pad_id]) for sample in samples for row in sample]
         length = self.padded_length(max(map(len, rows)))
         ids = padded(rows, length, self.tokenizer.pad_id)
-        return {
+        batch = {
             "input_ids": ids,
             "attention_mask": padded([np.ones_like(row) for row in rows], length),
             "token_type_ids": torch.zeros_like(ids),
             "negative_mask": torch.tensor([[len(row) > 0 for row in sample] for sample in samples])[:, 2:],
-            "positive_ids": torch.tensor([text_id(sample[1]) for sample in samples]),
+            "positive_ids": torch.tensor([ids + ids[:1] * (most - len(ids)) for _, ids in examples]).squeeze(1),
         }
+        if self.knows_other_positives:
+            batch["query_ids"] = torch.tensor([text_id(sample[0]) for sample in samples])
+        if not self.options.get("pools_prompt", True):
+            starts = torch.tensor(self._prompt_lengths * len(samples))
+            batch["pooling_mask"] = batch["attention_mask"] * (torch.arange(length) >= starts[:, None])
+        return batch
+
+
+def _digest(tokens: np.ndarray) -> bytes:
+    return hashlib.blake2b(tokens.astype(np.int64).tobytes(), digest_size=_ID_BYTES).digest()
 
 
 def text_id(tokens: np.ndarray) -> int:
-    return int.from_bytes(hashlib.blake2b(tokens.tobytes(), digest_size=7).digest(), "big")
+    return int.from_bytes(_digest(tokens), "big")

@@ -2,19 +2,17 @@
 
 import copy
 import inspect
-import json
-from pathlib import Path
 from typing import Any
 
 import transformers
 
+from nemo_distloss.models.embedder import SENTENCE_CONFIG
 from nemo_distloss.models.family import Family, loadable_families
+from nemo_distloss.models.json_files import Json, read_json
 from nemo_distloss.models.translations import Settings
 
-Json = dict[str, Any]
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
-SENTENCE_CONFIG = "sentence_bert_config.json"
 
 _INERT = ("vocab_size", "initializer_range", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
 # What may stand in the config of any family, for transformers or for the model's own code.
@@ -30,13 +28,8 @@ _REQUIRED = {
 
 def source_files(name: str) -> dict[str, Json]:
     """The settings that come with a model in a folder or on the hub, by the names of their files."""
-    files: dict[str, Json] = {}
-    for file in (CONFIG, GENERATION, SENTENCE_CONFIG):
-        path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        try:
-            files |= {file: dict(json.loads(Path(path).read_bytes()))} if path else {}
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is not a JSON object: {error}") from None
+    found = {file: read_json(name, file) for file in (CONFIG, GENERATION, SENTENCE_CONFIG)}
+    files = {file: content for file, content in found.items() if content is not None}
     if CONFIG not in files:
         raise ValueError(f"{name} is no model, run or NeMo checkpoint: it has no {CONFIG}")
     return files

@@ -13,10 +13,12 @@ from nemo.collections.common.tokenizers import TokenizerSpec
 from nemo.lightning import get_vocab_size
 from torch import Tensor, nn
 
+from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import local_positions
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import sequence_sums
+from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction, Reduction
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.stored import storable
@@ -25,7 +27,7 @@ from nemo_distloss.stored import storable
 class Encoder(BertModel):
     """Megatron's BERT in the original arrangement, with a norm after the embedding. It works under CP.
 
-    With ``config.pooled`` it has no heads, and returns the normalised mean of each sequence's real tokens.
+    With ``config.pooled`` it has no heads, and returns each sequence's real tokens pooled and normalised.
     """
 
     def __init__(self, config: "EncoderConfig", vocab_size: int, vp_stage: int) -> None:
@@ -51,24 +53,39 @@ class Encoder(BertModel):
     def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
         return "b11s"  # the base class would ask for Transformer Engine's version
 
+    def _positions(self, like: Tensor) -> Tensor:
+        group = self.groups.cp
+        return local_positions(like.shape[1] * size_of(group), rank_in(group), size_of(group), like.device)
+
+    def _pool(self, hidden: Tensor, pooled: Tensor) -> Tensor:
+        """``pooled`` is true at the tokens that may count: all of them, or only each sequence's first or last."""
+        pooling = Embedder.of(self.config.embedder).pooling
+        if pooling != "mean":
+            order = self._positions(pooled) * (1 if pooling == "last" else -1)
+            order = torch.where(pooled, order, torch.iinfo(order.dtype).min)
+            best = all_gather(order.amax(1, keepdim=True), self.groups.cp, dim=1).amax(1, keepdim=True)
+            pooled = pooled & (order == best)
+        counted = torch.where(pooled[..., None], hidden.transpose(0, 1).float(), 0)
+        sums = sequence_sums(counted, MicroBatch({}, self.groups))
+        return nn.functional.normalize(sums, dim=-1)  # which also divides by the length
+
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, tokentype_ids: Tensor, lm_labels: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        tokentype_ids: Tensor,
+        lm_labels: Tensor | None = None,
+        pooling_mask: Tensor | None = None,
     ) -> Tensor | dict[str, Tensor | None]:
         hidden = None
         if self.pre_process:
-            group = self.groups.cp
-            positions = local_positions(
-                input_ids.shape[1] * size_of(group), rank_in(group), size_of(group), input_ids.device
-            )
-            hidden = self.embedding(input_ids, positions.expand_as(input_ids), tokentype_ids)
+            hidden = self.embedding(input_ids, self._positions(input_ids).expand_as(input_ids), tokentype_ids)
             hidden = self.embedding_norm(hidden.to(self.embedding_norm.weight.dtype))
         hidden = self.encoder(hidden_states=hidden, attention_mask=self.bert_extended_attention_mask(attention_mask))
         if not self.post_process:
             return hidden
         if self.config.pooled:
-            real = torch.where(attention_mask[..., None] != 0, hidden.transpose(0, 1).float(), 0)
-            sums = sequence_sums(real, MicroBatch({}, self.groups))
-            return nn.functional.normalize(sums, dim=-1)  # which also divides by the length
+            return self._pool(hidden, (attention_mask if pooling_mask is None else pooling_mask) != 0)
         logits, _ = self.output_layer(self.lm_head(hidden), weight=self.shared_embedding_or_output_weight())
         orders = None if self.binary_head is None else self.binary_head(self.pooler(hidden, 0))
         if lm_labels is None:
@@ -84,7 +101,8 @@ class Encoder(BertModel):
 def encoder_forward(model: llm.GPTModel, batch: Batch) -> Any:
     """Calls the model on a batch with the keys of NeMo's BERT, or of its embedding model."""
     if model.config.pooled:
-        return model.module(batch["input_ids"], batch["attention_mask"], batch["token_type_ids"])
+        inputs = batch["input_ids"], batch["attention_mask"], batch["token_type_ids"]
+        return model.module(*inputs, pooling_mask=batch.get("pooling_mask"))
     # NeMo's BERT data gives the attention mask the name padding_mask, which everywhere else is true at padding.
     mask = batch["padding_mask"] if "padding_mask" in batch else batch["attention_mask"]
     return model.module(batch["text"], mask, batch["types"], lm_labels=batch["labels"])
@@ -101,6 +119,7 @@ class EncoderConfig(llm.GPTConfig):
     layernorm_epsilon: float = 1e-12
     forward_step_fn: Callable[..., Any] = encoder_forward
     data_step_fn: Callable[..., Any] = data_step
+    embedder: dict[str, Any] | None = None  # the fields of an ``Embedder``
 
     def configure_model(self, tokenizer: TokenizerSpec, vp_stage: int | None = None) -> Encoder:
         if self.sequence_parallel:

@@ -8,8 +8,10 @@ import transformers
 from torch import Tensor
 
 from nemo_distloss.models.checkpoint import read_checkpoint
-from nemo_distloss.models.config import CONFIG, GENERATION, SENTENCE_CONFIG, Json, parsed
+from nemo_distloss.models.config import CONFIG, GENERATION, parsed
+from nemo_distloss.models.embedder import SENTENCE_CONFIG
 from nemo_distloss.models.family import Family
+from nemo_distloss.models.json_files import Json
 from nemo_distloss.models.load import plain_model
 from nemo_distloss.models.target import Target, target_of
 from nemo_distloss.models.translations import Settings

@@ -108,7 +108,8 @@ class Attention(nn.Module):
             key = key[-self.reach - 1 :]
             value = value[-self.reach - 1 :]
         visible = None if cached else self._visible(len(query), attention_mask, boundaries, query.device)
-        key, value = gather(torch.stack([key, value], dim=1), self.groups.cp).unbind(1)
+        widths = [key.shape[3], value.shape[3]]  # which differ in latent attention
+        key, value = gather(torch.cat([key, value], dim=3), self.groups.cp).split(widths, dim=3)
         dropout = self.dropout if self.training else 0.0
         with get_cuda_rng_tracker().fork() if dropout else nullcontext():
             context = nn.functional.scaled_dot_product_attention(

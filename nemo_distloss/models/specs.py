@@ -14,21 +14,34 @@ from nemo_distloss.megatron import moe_spec
 from nemo_distloss.models.layers import Attention, Norm
 from nemo_distloss.stored import storable
 
+# Transformer Engine fuses these norms into the next layer, and Megatron's local spec has no map for them.
+_LATENT_KEYS = {
+    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
+    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
+    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+}
+
 
 @storable
 def gpt_block(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """Megatron's local GPT layers, with our attention and norms."""
-    if config.multi_latent_attention:
-        raise ValueError("multi_latent_attention needs Transformer Engine")
+    if config.multi_latent_attention and config.tensor_model_parallel_size > 1:
+        raise ValueError(
+            "multi_latent_attention under tensor parallelism needs Transformer Engine: "
+            "Megatron's local layers do not add up the gradient of the keys' rotary part over the ranks"
+        )
     block = get_gpt_decoder_block_spec(config, use_transformer_engine=False, vp_stage=vp_stage)
     for layer in block.layer_specs:
         modules = layer.submodules
         attention = layer.submodules.self_attention.submodules
         modules.input_layernorm = modules.pre_mlp_layernorm = Norm
         attention.core_attention = Attention
+        if config.multi_latent_attention:
+            modules.sharded_state_dict_keys_map = dict(_LATENT_KEYS)
         if modules.mlp.module is MoELayer:  # Transformer Engine's checkpoints keep this norm under its own name
             modules.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
-        attention.q_layernorm = attention.k_layernorm = Norm if config.qk_layernorm else IdentityOp
+        for name in ("q_layernorm", "kv_layernorm" if config.multi_latent_attention else "k_layernorm"):
+            setattr(attention, name, Norm if config.qk_layernorm else IdentityOp)
     return TransformerBlockSubmodules(block.layer_specs, layer_norm=Norm)
 
 
@@ -51,7 +64,10 @@ def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> Transf
 
 @storable
 def moe_layers(
-    config: TransformerConfig, vp_stage: int | None = None, balance_over_dp: bool = False
+    config: TransformerConfig,
+    vp_stage: int | None = None,
+    balance_over_dp: bool = False,
+    shared_expert_gate: bool = False,
 ) -> TransformerBlockSubmodules:
     """The same, with our MoE layer wherever Megatron would put its own."""
     if config.num_moe_experts is None:
@@ -59,9 +75,11 @@ def moe_layers(
     block = copy.deepcopy(gpt_layers(config, vp_stage))
     for layer in block.layer_specs:
         if layer.submodules.mlp.module is MoELayer:
-            layer.submodules.mlp = moe_spec(balance_over_dp=balance_over_dp)
+            layer.submodules.mlp = moe_spec(balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate)
     return block
 
 
-def balances_over_dp(config: TransformerConfig) -> bool:
-    return getattr(config.transformer_layer_spec, "keywords", {}).get("balance_over_dp", False)
+def moe_options(config: TransformerConfig) -> dict[str, bool]:
+    """Those that the config's ``moe_layers`` was given."""
+    given = getattr(config.transformer_layer_spec, "keywords", {})
+    return {name: given.get(name, False) for name in ("balance_over_dp", "shared_expert_gate")}

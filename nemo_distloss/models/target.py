@@ -3,8 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
-from nemo_distloss.models.config import Json, family_of, in_both_spellings, read_settings, written_settings
+from nemo_distloss.models.config import family_of, in_both_spellings, read_settings, written_settings
 from nemo_distloss.models.family import SWITCHED_OFF, Family, families
+from nemo_distloss.models.json_files import Json
 from nemo_distloss.models.translations import Settings
 
 # NeMo's other configs change the arithmetic in code.

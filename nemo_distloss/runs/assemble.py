@@ -187,10 +187,13 @@ def assemble(config: Config) -> run.Partial:
         *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
         run.Config(Progress),
     ]
+    data = data_module(config, recipe, first.tokenizer, beginning)
+    if options := first.data_options():
+        data.options |= options
     return run.Partial(
         llm.pretrain,
         model=first.model,
-        data=data_module(config, recipe, first.tokenizer, beginning),
+        data=data,
         trainer=trainer_with(config, callbacks),
         optim=optimizer(config),
         log=_folder(config, notes["id"]),

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -44,11 +45,18 @@ def _nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
+def _is_prompt(key: str) -> bool:
+    return key.lstrip("+").strip().lower() in ("model.query_prompt", "model.document_prompt")
+
+
 def from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
     for text in overrides:
         key, equals, raw = text.partition("=")
         if not equals:
             raise ValueError(f"an override must look like key=value, got {text!r}")
+        if _is_prompt(key) and raw != "null" and not re.fullmatch(r"""(['"]).*\1""", raw, re.DOTALL):
+            yield Setting(key.lstrip("+").strip().lower(), raw, text=raw)  # the parser would take its last space away
+            continue
         try:
             (override,) = OverridesParser.create().parse_overrides([f"key={raw}"])
             value = raw if override.is_sweep_override() else override.value()
@@ -197,12 +205,21 @@ def _value(setting: Setting, kinds: tuple[object, ...]) -> Any:
     return value.split(",") if setting.key == "model.lora.targets" and isinstance(value, str) else value
 
 
+def _prompt(setting: Setting) -> str | None:
+    if isinstance(setting.value, str | None):
+        return setting.value
+    if setting.text is None:
+        raise setting.error(f"{setting.key} must be a text, got {setting.value!r}: put it in quotes")
+    return setting.text
+
+
 def resolve(settings: list[Setting]) -> Config:
     """The presets that the settings choose, then the settings in their order. Nothing is validated."""
     composed = _compose(settings)
     schema = schema_of(composed.recipe, composed.loss.name)
     keys = keys_of(schema)
     given = set()
+    prompts = {}  # which are text, so OmegaConf must not find an interpolation in them
     setting = Setting("the chosen groups", composed.recipe)
     try:
         config = OmegaConf.merge(OmegaConf.structured(schema), composed)
@@ -210,7 +227,9 @@ def resolve(settings: list[Setting]) -> Config:
             if setting.key not in keys:
                 raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
             kinds = keys[setting.key]
-            if setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, kinds, config):
+            if _is_prompt(setting.key):
+                prompts[setting.key.removeprefix("model.")] = _prompt(setting)
+            elif setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, kinds, config):
                 given.add(setting.key)
                 nested = OmegaConf.create()
                 OmegaConf.update(nested, setting.key, _value(setting, kinds))
@@ -221,6 +240,7 @@ def resolve(settings: list[Setting]) -> Config:
         raise setting.error(f"{error.full_key or setting.key}: {str(error).splitlines()[0]}") from None
     except RecursionError:
         raise setting.error(f"the value of {setting.key} is nested too deeply") from None
+    vars(result.model).update(prompts)
     data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir")]
     for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
         if path := getattr(owner, key):  # no shell has seen a file's values

@@ -125,7 +125,7 @@ def evaluated(path: str, which: str | None, overrides: Sequence[str]) -> Evaluat
         keys |= _all_of(str(named["data.path"].value))
     config = resolve([*(Setting(key, value) for key, value in keys.items()), *given])
     data = config.data
-    if "data.global_batch_size" not in named:
+    if "data.global_batch_size" not in named and record["loss"]["pool"] != "step":  # whose pool that is
         _fit_global_batch(config)
     if not (data.validation_fraction or data.validation_path):
         raise ValueError(f"the run in {run} has held no data out: give data.path=FILE")

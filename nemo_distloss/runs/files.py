@@ -8,7 +8,7 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 HAS_SAVED = ".has-saved"  # tells a run that has lost its checkpoints from one that never had any
-FORMAT = 2  # a run keeps the format that it was started in, and with it the rules for its tokens
+FORMAT = 3  # a run keeps the format that it was started in, and with it the rules for its tokens
 _REQUIRED: dict[str, Any] = {
     "format": int,
     "recipe": str,
@@ -22,6 +22,11 @@ _REQUIRED: dict[str, Any] = {
     "loss.class": str,
     "data.class": str,
     "trainer.lr": int | float,
+}
+# Keys that earlier releases did not record, with the only value that they could have there.
+_ADDED: dict[str, dict[str, object]] = {
+    "model": {"lora": None, "embedder": None, "shared_expert_gate": False},
+    "loss": {"pool": "micro_batch"},
 }
 
 
@@ -71,7 +76,8 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} was written by a newer nemo-distloss, in format {record['format']}")
     if damage := _damage(record):
         raise ValueError(f"{path} is damaged: {damage}")
-    record["model"].setdefault("lora", None)
+    for group, defaults in _ADDED.items():
+        record[group] = defaults | record[group]
     return record
 
 

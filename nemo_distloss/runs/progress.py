@@ -15,8 +15,10 @@ from nemo_distloss._console import say
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.backends import select
 from nemo_distloss.losses import RankingLoss
+from nemo_distloss.megatron.moe_settings import loss_weights
+from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.models.lora import LoraModel
-from nemo_distloss.models.specs import balances_over_dp
+from nemo_distloss.models.specs import moe_options
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.runs import files
 from nemo_distloss.runs.checkpoints import last_checkpoint
@@ -35,12 +37,33 @@ def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
     ranks = size_of(loss_callback(trainer).groups.dp)
     loss = loss_callback(trainer).formula
     if isinstance(loss, RankingLoss) and loss.in_batch:
-        yield f"In-batch negatives pool {size * (ranks if loss.gather else 1)} examples."
-    if config.num_moe_experts and config.moe_aux_loss_coeff == 0 and not config.moe_expert_capacity_factor:
-        yield "There is no balance loss."
-    elif config.num_moe_experts:
-        capacity = ", and capacity each rank's own tokens" if config.moe_expert_capacity_factor else ""
-        yield f"The balance loss pools {size * (ranks if balances_over_dp(config) else 1)} sequences{capacity}."
+        examples = trainer.datamodule.global_batch_size if loss.pool == "step" else size * (ranks if loss.gather else 1)
+        yield f"In-batch negatives pool {examples} examples."
+    if not config.num_moe_experts:
+        return
+    weights = loss_weights(config)
+    capacity = ", and capacity each rank's own tokens" if config.moe_expert_capacity_factor else ""
+    if "aux_loss" in weights:
+        sequences = size * (ranks if moe_options(config)["balance_over_dp"] else 1)
+        yield f"The balance loss pools {sequences} sequences{capacity}."
+    elif "seq_aux_loss" in weights:
+        yield f"The balance loss pools one sequence{capacity}."
+    else:
+        yield "There is no balance loss." + " Capacity pools each rank's own tokens." * bool(capacity)
+
+
+def _embeddings(embedder: Embedder) -> Iterator[str]:
+    """How texts are embedded in training, and where the export will differ from that, as its source does."""
+    yield f"Embeddings use {embedder.pooling} pooling."
+    for role in ("query", "document"):
+        if name := embedder.prompt_name(role):
+            in_use = f" Give the export prompt_name={name!r} for it." * (name != role)
+            yield f"The {role} prompt is {embedder.prompt(role)!r}.{in_use}"
+    similarity = embedder.model_config.get("similarity_fn_name") or "cosine"
+    if similarity != "cosine" and not embedder.normalizes:
+        yield f"Training is on cosines, while the export is still scored by {similarity}."
+    if width := embedder.model_config.get("truncate_dim"):
+        yield f"The export keeps {width} dimensions. To train those, put that number in loss.matryoshka_dims."
 
 
 def _set_later_steps_aside(first: int) -> None:
@@ -64,6 +87,8 @@ class Progress(pl.Callback, io.IOMixin):
     def on_train_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         for pool in _pools(trainer, pl_module.config):
             say(pool)
+        if getattr(pl_module.config, "pooled", False):
+            say(" ".join(_embeddings(Embedder.of(pl_module.config.embedder))))
         if isinstance(pl_module, LoraModel):
             experts = " The experts and their routers are not adapted." if pl_module.config.num_moe_experts else ""
             say(f"LoRA of rank {pl_module.lora['rank']} trains, and all other weights are frozen.{experts}")

@@ -1,6 +1,7 @@
 """Recall of an embedding model on the held-out queries, before and after training."""
 
 import json
+from collections import defaultdict
 
 import lightning.pytorch as pl
 import torch
@@ -17,10 +18,11 @@ from nemo_distloss.stored import storable
 
 
 def recall(trainer: nl.Trainer) -> dict[str, float]:
-    """Each query searches the distinct positives and negatives of all held-out examples."""
+    """Each query searches the distinct positives and negatives of all held-out examples, less its other positives."""
     data = trainer.datamodule
     rows = predict(trainer, data.held_out, lambda _, output: output, "Recall").unflatten(1, (data.rows, -1))
-    texts = [data.sample(index) for index in data.held_out]
+    examples = [data.sample(index) for index in data.held_out]
+    texts = [example.texts for example in examples]
     documents = {
         text_id(text): embedding
         for example, embeddings in zip(texts, rows, strict=True)
@@ -29,8 +31,14 @@ def recall(trainer: nl.Trainer) -> dict[str, float]:
     }
     places = {document: place for place, document in enumerate(documents)}
     scores = rows[:, 0] @ torch.stack(list(documents.values())).T
-    own = scores.gather(1, torch.tensor([[places[text_id(example[1])]] for example in texts]))
-    ranks = (scores >= own).sum(1)
+    positives: dict[int, list[int]] = defaultdict(list)
+    for example in examples:
+        positives[text_id(example.texts[0])] += [places[each] for each in example.positive_ids if each in places]
+    own = [[places[example.positive_ids[0]]] for example in examples]
+    is_ahead = scores >= scores.gather(1, torch.tensor(own))
+    for row, example, place in zip(is_ahead, examples, own, strict=True):
+        row[positives[text_id(example.texts[0])] if data.knows_other_positives else place] = False
+    ranks = 1 + is_ahead.sum(1)
     recalls = {f"recall@{k}": (ranks <= k).double().mean().item() for k in (1, 10)}
     return recalls | {"queries": len(ranks), "documents": len(documents)}
 

@@ -64,6 +64,7 @@ class Recipe:
     tokenizer: str = "bytes"  # for a model that starts from scratch
     varying_lengths: bool = False  # each micro-batch is as long as its samples need
     encoder: bool = False
+    embeds: bool = False  # its model pools each text into one vector
     needs_experts: bool = False
     takes_source: bool = True
     source_lr: float = 2e-5  # the default of trainer.lr with a model.source

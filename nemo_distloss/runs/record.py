@@ -17,7 +17,7 @@ from nemo_distloss.models.config import GENERATION
 from nemo_distloss.models.export import Origin
 from nemo_distloss.models.family import SWITCHED_OFF, loadable_families
 from nemo_distloss.models.lora import LoraModel
-from nemo_distloss.models.specs import balances_over_dp
+from nemo_distloss.models.specs import moe_options
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.runs import files
 from nemo_distloss.runs.folder import out_dir
@@ -26,7 +26,15 @@ from nemo_distloss.stored import storable
 
 _MODEL_SETTINGS = sorted(
     {name for family in loadable_families().values() for name in (*family.fixed, *family.settings)}
-    | {*SWITCHED_OFF, "pooled", "bert_binary_head", "hidden_dropout", "attention_dropout", "init_method_std"}
+    | {
+        *SWITCHED_OFF,
+        "pooled",
+        "embedder",
+        "bert_binary_head",
+        "hidden_dropout",
+        "attention_dropout",
+        "init_method_std",
+    }
 )
 _OPTIMIZER_SETTINGS = ("lr", "weight_decay", "clip_grad", "bf16", "use_distributed_optimizer")
 
@@ -37,7 +45,7 @@ def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in (*_MODEL_SETTINGS, *experts) if hasattr(config, name)}
     named = {"class": type(config).__name__, "activation_func": config.activation_func.__name__}
     settings["lora"] = model.lora if isinstance(model, LoraModel) else None
-    return settings | named | {"balance_over_dp": balances_over_dp(config), "vocab_size": real_vocabulary(model)}
+    return settings | named | moe_options(config) | {"vocab_size": real_vocabulary(model)}
 
 
 def data_identity(data: Any) -> dict[str, Any]:

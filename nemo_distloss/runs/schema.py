@@ -19,6 +19,11 @@ class Moe:
     balance_over_dp: bool = False
     layer_freq: int = 1
     shared_ffn_size: int | None = None
+    shared_gate: bool = False
+    seq_aux_loss: float = 0.0
+    num_groups: int | None = None
+    group_topk: int | None = None
+    scale: float | None = None
 
 
 @dataclass
@@ -47,6 +52,11 @@ class Model:
     recompute: bool = False
     lora: Lora | None = None
     trust_checkpoint: bool = False
+    # Of an embedding model. None is the source's.
+    pooling: str | None = None
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    max_seq_length: int | None = None
 
 
 @dataclass

@@ -1,12 +1,16 @@
 """Reads ``model.source`` as far as that needs no NeMo, so that what cannot run is refused before any rank starts."""
 
+import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_distloss._console import say
 from nemo_distloss.models import config as hub
+from nemo_distloss.models.embedder import POOLINGS, Embedder, read_embedder
 from nemo_distloss.models.export import Origin
 from nemo_distloss.models.family import Family
+from nemo_distloss.models.json_files import Json
 from nemo_distloss.runs import files
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.recipe import recipes
@@ -20,12 +24,34 @@ class HubSource(NamedTuple):
     vocabulary: int
 
 
-def _files(name: str, run_format: int) -> dict[str, hub.Json]:
+def _files(name: str, run_format: int) -> dict[str, Json]:
     """Release 0.1.0 did not read ``rope_parameters``, and its runs go on as they began."""
     found = hub.source_files(name)
     if run_format == 1 and found[hub.CONFIG].pop("rope_parameters", None):
         say(f"This run was started without the rope_parameters of {name}, and keeps the rotary settings that it had.")
     return found
+
+
+def chosen_embedder(config: Config, of_source: Callable[[], Embedder], positions: int) -> Json | None:
+    """The source's, but for the keys that are given. A run that began without reading its source's goes on so."""
+    model = config.model
+    record = files.started_run(Path(config.out_dir))
+    embedder = Embedder() if record and record["model"]["embedder"] is None else of_source()
+    embedder = dataclasses.replace(
+        embedder,
+        pooling=model.pooling or embedder.pooling,
+        max_seq_length=model.max_seq_length or embedder.max_seq_length,
+    )
+    for role, prompt in {"query": model.query_prompt, "document": model.document_prompt}.items():
+        embedder = embedder if prompt is None else embedder.with_prompt(role, prompt)
+    if embedder.pooling not in POOLINGS:
+        raise ValueError(
+            f"{model.source} pools by {embedder.pooling}, which is not implemented. "
+            f"To train it with another pooling, set model.pooling to one of {', '.join(POOLINGS)}."
+        )
+    if (embedder.max_seq_length or 0) > positions:
+        raise ValueError(f"model.max_seq_length = {embedder.max_seq_length}, but the model has {positions} positions")
+    return embedder.stored()
 
 
 def hub_source(config: Config) -> HubSource | None:
@@ -47,6 +73,8 @@ def hub_source(config: Config) -> HubSource | None:
     if family.expert_weights:
         settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
         settings["moe_aux_loss_coeff"] = hub.balance_weight(values)
+    if recipes()[config.recipe].embeds:
+        settings["embedder"] = chosen_embedder(config, lambda: read_embedder(name), settings["seq_length"])
     check_model_fits(config, {**family.fixed, **settings})
     return HubSource(family, settings, hub.parsed(values).vocab_size)
 

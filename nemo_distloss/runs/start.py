@@ -16,6 +16,7 @@ from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
 from nemo_distloss.models.context import Call, read_context
+from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.family import Family, loadable_families
 from nemo_distloss.models.lora import LoraModel
@@ -26,7 +27,7 @@ from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.recipe import Recipe
 from nemo_distloss.runs.schema import Config, Lora, Moe
-from nemo_distloss.runs.source import HubSource, hub_source
+from nemo_distloss.runs.source import HubSource, chosen_embedder, hub_source
 from nemo_distloss.runs.validate import check_model_fits
 
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
@@ -52,6 +53,14 @@ class Start(NamedTuple):
     checkpoint: Path | None = None
     lora_scale: float | None = None  # of the checkpoint's own adapters, which are merged into its weights
 
+    def data_options(self) -> dict[str, object]:
+        """What the data module must know of the model."""
+        if (stored := getattr(self.model.config, "embedder", None)) is None:
+            return {}
+        embedder = Embedder.of(stored)
+        prompts = {f"{role}_prompt": embedder.prompt(role) for role in ("query", "document")}
+        return {**prompts, "lower_case": embedder.lower_case, "pools_prompt": embedder.pools_prompt}
+
 
 def _model(family: Family, settings: dict[str, object]) -> run.Config:
     name = family.fixed["activation_func"]
@@ -65,14 +74,20 @@ def _model(family: Family, settings: dict[str, object]) -> run.Config:
 
 
 def _moe_settings(moe: Moe) -> dict[str, object]:
-    return {
+    balance: dict[str, object] = {"moe_aux_loss_coeff": moe.aux_loss}
+    if moe.seq_aux_loss:
+        balance["moe_router_load_balancing_type"] = ["aux_loss", "seq_aux_loss"]
+        balance["moe_aux_loss_coeff"] = [moe.aux_loss, moe.seq_aux_loss]
+    return balance | {
         "num_moe_experts": moe.num_experts,
         "moe_router_topk": moe.top_k,
         "moe_expert_capacity_factor": moe.capacity_factor,
         "moe_token_drop_policy": moe.drop_policy,
         "moe_router_pre_softmax": not moe.normalize,
         "moe_router_score_function": moe.score_function,
-        "moe_aux_loss_coeff": moe.aux_loss,
+        "moe_router_num_groups": moe.num_groups,
+        "moe_router_group_topk": moe.group_topk,
+        "moe_router_topk_scaling_factor": moe.scale,
         "moe_z_loss_coeff": moe.z_loss or None,
         "moe_router_enable_expert_bias": moe.expert_bias,
         "moe_layer_freq": moe.layer_freq,
@@ -90,7 +105,8 @@ def _from_scratch(config: Config, recipe: Recipe) -> Start:
     settings |= {"share_embeddings_and_output_weights": tied} | (_moe_settings(shape.moe) if shape.moe else {})
     model = _model(family, settings)
     if shape.moe:
-        model.config.transformer_layer_spec = run.Partial(moe_layers, balance_over_dp=shape.moe.balance_over_dp)
+        options = {"balance_over_dp": shape.moe.balance_over_dp, "shared_expert_gate": shape.moe.shared_gate}
+        model.config.transformer_layer_spec = run.Partial(moe_layers, **options)
     return Start(model, run.Config(Tokenizer, config.data.tokenizer or recipe.tokenizer, encoder=recipe.encoder))
 
 
@@ -176,5 +192,7 @@ def start(config: Config, recipe: Recipe) -> Start:
         fdl.assign(settings, variable_seq_lengths=True, moe_token_dispatcher_type="alltoall")
     if not recipe.encoder:
         fdl.assign(settings, data_step_fn=data_step, forward_step_fn=gpt_forward)
+    if recipe.embeds and not source:
+        settings.embedder = chosen_embedder(config, lambda: Embedder.of(settings.embedder), settings.seq_length)
     fdl.assign(settings, **recipe.model_settings(config))
     return result._replace(model=_with_lora(result.model, config.model.lora)) if config.model.lora else result

@@ -8,7 +8,9 @@ from typing import Any
 from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
 from nemo_distloss.data.files import FORMATS, data_files
 from nemo_distloss.data.text import existing_file
+from nemo_distloss.models.embedder import POOLINGS
 from nemo_distloss.models.family import LORA_TARGETS, loadable_families
+from nemo_distloss.moe import TopKRouter
 from nemo_distloss.runs.files import format_in
 from nemo_distloss.runs.recipe import Recipe, recipes
 from nemo_distloss.runs.schema import Config, Data, Lora, Model, Moe, Parallel
@@ -77,10 +79,10 @@ def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> 
 
 
 def _check_experts(moe: Moe) -> None:
-    for name in ("num_experts", "layer_freq", "shared_ffn_size", "capacity_factor"):
+    for name in ("num_experts", "layer_freq", "shared_ffn_size", "capacity_factor", "scale"):
         if (value := getattr(moe, name)) is not None:
             check_positive(f"model.moe.{name}", value)
-    for name in ("aux_loss", "z_loss"):
+    for name in ("aux_loss", "seq_aux_loss", "z_loss"):
         check_range(f"model.moe.{name}", getattr(moe, name), 0)
     check_range("model.moe.top_k", moe.top_k, 1, moe.num_experts)
     check_choice("model.moe.drop_policy", moe.drop_policy, ("probs", "position"))
@@ -89,8 +91,14 @@ def _check_experts(moe: Moe) -> None:
         raise ValueError("with model.moe.top_k=1 a normalised weight is always 1: set model.moe.normalize=false")
     if moe.score_function == "sigmoid" and moe.top_k > 1 and not moe.normalize:
         raise ValueError("Megatron always normalises sigmoid scores: set model.moe.normalize=true")
-    if moe.expert_bias and (moe.score_function != "sigmoid" or moe.aux_loss):
-        raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid and model.moe.aux_loss=0")
+    if moe.expert_bias and moe.score_function != "sigmoid":
+        raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid")
+    if moe.shared_gate and moe.shared_ffn_size is None:
+        raise ValueError("model.moe.shared_gate needs model.moe.shared_ffn_size")
+    try:
+        TopKRouter(moe.top_k, num_groups=moe.num_groups, group_topk=moe.group_topk).check_fits(moe.num_experts)
+    except ValueError as error:
+        raise ValueError(f"in model.moe, {error}") from None
 
 
 def _check_lora(config: Config, lora: Lora) -> None:
@@ -105,6 +113,18 @@ def _check_lora(config: Config, lora: Lora) -> None:
     for target in lora.targets or [""]:
         check_choice("each of model.lora.targets", target.strip(), LORA_TARGETS)
     lora.targets = [target for target in LORA_TARGETS if target in map(str.strip, lora.targets)]
+
+
+def _check_embedder(config: Config, recipe: Recipe) -> None:
+    model = config.model
+    for name in ("pooling", "query_prompt", "document_prompt", "max_seq_length"):
+        if getattr(model, name) is not None and not recipe.embeds:
+            raise ValueError(f"model.{name} is for an embedding model, and recipe={config.recipe} trains none")
+    if model.pooling is not None:
+        model.pooling = model.pooling.strip().lower()
+        check_choice("model.pooling", model.pooling, POOLINGS)
+    if model.max_seq_length is not None:
+        check_count("model.max_seq_length", model.max_seq_length, 3)
 
 
 def _check_model(config: Config, recipe: Recipe) -> None:
@@ -155,6 +175,8 @@ def _check_loss(config: Config, recipe: Recipe) -> None:
         type(choice.default)(**choice.arguments(config.loss))
     except ValueError as error:
         raise ValueError(f"in the loss group, {error}") from None
+    if getattr(config.loss, "pool", None) == "step" and not getattr(config.loss, "global_in_batch_negatives", True):
+        raise ValueError("loss.pool=step always pools over DP, so loss.global_in_batch_negatives cannot be false")
     if choice.head == "per_token" and head["schedule"] == "chunk":
         raise ValueError(
             f"loss.schedule=chunk serves only a sum over tokens, which loss={config.loss.name} is not: "
@@ -209,7 +231,7 @@ def _check_trainer(config: Config) -> None:
     for name in ("tensorboard", "wandb"):
         if getattr(trainer, name) and importlib.util.find_spec(name) is None:
             raise ValueError(f"trainer.{name} needs a package that is not installed: pip install {name}")
-    check_positive("trainer.lr", trainer.lr)
+    check_range("trainer.lr", trainer.lr, 0)
     check_range("trainer.min_lr", trainer.min_lr or 0, 0, trainer.lr)
     check_range("trainer.weight_decay", trainer.weight_decay, 0)
     check_range("trainer.clip_grad", trainer.clip_grad, 0)
@@ -274,7 +296,7 @@ def validate(config: Config, recipe: Recipe) -> None:
             check_count(f"parallel.{name}", getattr(parallel, name))
         if parallel.expert_tp is not None:
             check_count("parallel.expert_tp", parallel.expert_tp)
-        for check in (_check_model, _check_loss, _check_data):
+        for check in (_check_model, _check_embedder, _check_loss, _check_data):
             check(config, recipe)
         _check_trainer(config)
     except TypeError as error:

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
+from nemo.collections.llm import DeepSeekModel, DeepSeekV3Config
 from torch.utils.data import default_collate
 
 from nemo_distloss.megatron.wrappers import language_model
@@ -64,6 +65,45 @@ def test_the_objective_is_the_same_at_every_layout(megatron_ranks, layout):
     load = torch.stack([layer / layer.sum() for layer in choices])
     assert [logged[f"moe/load_{expert}"] for expert in range(4)] == pytest.approx(load.mean(0).tolist(), abs=1e-6)
     assert (logged["moe/min_load"], logged["moe/dropped"]) == pytest.approx((load.min().item(), 0), abs=1e-6)
+
+
+DEEPSEEK = {
+    "num_layers": 2, "num_query_groups": 4, "kv_channels": 4, "moe_layer_freq": [0, 1], "num_moe_experts": 16,
+    "moe_ffn_hidden_size": 8, "moe_shared_expert_intermediate_size": 8, "moe_aux_loss_coeff": 0.5,
+    "q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 4, "qk_pos_emb_head_dim": 4, "v_head_dim": 6,
+    "bf16": False, "params_dtype": torch.float32, "gradient_accumulation_fusion": False, "moe_grouped_gemm": False,
+    "transformer_layer_spec": moe_layers,
+}  # fmt: skip
+
+
+def deepseek():
+    return llama(DeepSeekModel, DeepSeekV3Config, **DEEPSEEK)
+
+
+@pytest.fixture(scope="module")
+def deepseek_alone(megatron_ranks):
+    return run(megatron_ranks, {"mbs": 4}, distloss, deepseek)
+
+
+@pytest.mark.parametrize("layout", [{"cp": 2, "ep": 2}, {"pp": 2}], ids=layout_id)
+def test_nemos_deepseek_with_latent_attention_agrees_with_one_rank(megatron_ranks, deepseek_alone, layout):
+    results = run(megatron_ranks, layout, distloss, deepseek)
+    grads = whole(results, "grads")
+    for key, expected in whole(deepseek_alone, "grads").items():
+        assert_near(grads[key], expected, 1e-4)
+    assert results[0].logged["moe/seq_aux_loss"] == pytest.approx(deepseek_alone[0].logged["moe/seq_aux_loss"], 1e-5)
+
+
+def test_latent_attention_under_tp_is_refused():
+    with pytest.raises(ValueError, match="multi_latent_attention under tensor parallelism"):
+        moe_layers(SimpleNamespace(**DEEPSEEK, multi_latent_attention=True, tensor_model_parallel_size=2))
+
+
+def test_choices_are_replayed_under_nemos_own_steps(megatron_ranks):
+    choices = torch.tensor([[0, 1], [0, 3]]).expand(16, 2, 2)
+    samples = [sample | {"routed_experts": choices} for sample in text_samples()]
+    logged = run(megatron_ranks, EXPERTS | RECOMPUTE | {"cp": 2, "mbs": 2}, distloss, samples=samples)[0].logged
+    assert [logged[f"moe/load_{expert}"] for expert in range(4)] == [0.5, 0.25, 0, 0.25]
 
 
 def counting_sequences():

@@ -50,7 +50,7 @@ FAMILIES = {
     "bert": {"intermediate_size": 48},
 }
 PAIRS = [{"prompt": f"{n} + {n} =", "chosen": f" {2 * n}", "rejected": " no idea" + "!" * n} for n in range(12)]
-FROZEN = "trainer.lr=1e-30 trainer.max_steps=1"
+FROZEN = "trainer.lr=0 trainer.max_steps=1"
 
 
 def tiny(folder, family, **options):

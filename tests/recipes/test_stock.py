@@ -47,7 +47,8 @@ def finish(recipe):
 
 def pretrain(name, words, folder, loss=None):
     recipe = parsed(llm.pretrain, f"distloss_cpu(recipe={name})", f"{SHRUNK} {words} log.log_dir={folder}")
-    assert fiddle.build(recipe.data.tokenizer).vocab_size == 50257  # that of GPT-2's, without its download
+    if not name.startswith("qwen"):  # whose recipes name a tokenizer
+        assert fiddle.build(recipe.data.tokenizer).vocab_size == 50257  # that of GPT-2's, without its download
     recipe.data.tokenizer = run.Config(Tokenizer)
     if loss:
         recipe.trainer.callbacks.append(run.Config(DistLoss, loss))
@@ -62,6 +63,35 @@ def test_mixtral_with_our_experts(megatron_ranks, tmp_path):
     logged = megatron_ranks(2, pretrain, "mixtral_8x7b", words, tmp_path)[0]
     assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
     assert logged["moe/aux_loss"] > 0.9
+    assert_names_only_what_is_stored(next(tmp_path.glob("**/*-last")))
+
+
+FEW_EXPERTS = (
+    "trainer.callbacks+=[distloss] model.config.transformer_layer_spec=distloss_moe_layers "
+    "trainer.devices=2 trainer.strategy.expert_model_parallel_size=2 "
+    "model.config.num_moe_experts=16 model.config.moe_ffn_hidden_size=16 model.config.kv_channels=8"
+)
+LATENT = (
+    "model.config.moe_layer_freq=[0,1] model.config.moe_shared_expert_intermediate_size=16 "
+    "model.config.kv_lora_rank=16 model.config.qk_head_dim=8 model.config.qk_pos_emb_head_dim=4 "
+    "model.config.v_head_dim=8"
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "balance"),
+    [
+        ("deepseek_v3", f"{LATENT} model.config.q_lora_rank=16", "moe/seq_aux_loss"),
+        ("deepseek_v2_lite", LATENT, "moe/seq_aux_loss"),
+        ("qwen3_30b_a3b", "model.config.vocab_size=261 model.config.num_query_groups=4", "moe/aux_loss"),
+    ],
+    ids=lambda value: value if "_" in value and "=" not in value else "",
+)
+def test_todays_expert_models_with_our_experts(megatron_ranks, tmp_path, name, words, balance):
+    logged = megatron_ranks(2, pretrain, name, f"{FEW_EXPERTS} {words}", tmp_path)[0]
+    assert logged["lm_loss"] == pytest.approx(math.log(261), 0.05)
+    assert 0.9 < logged[balance] < 1.5
+    assert 0 < logged["grad_norm"] < math.inf
     assert_names_only_what_is_stored(next(tmp_path.glob("**/*-last")))
 
 

@@ -48,6 +48,8 @@ CASES = {
     "in_batch_large": Entry("ranking.in_batch_large"),
     "moe_8": Entry("experts.moe_8", "megatron"),
     "moe_64": Entry("experts.moe_64", "megatron"),
+    "step_pool": Entry("training.step_pool", "nemo"),
+    "step_pool_large": Entry("training.step_pool_large", "nemo"),
     "nemo_step": Entry("training.nemo_step", "nemo"),
 }
 

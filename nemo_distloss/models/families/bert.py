@@ -1,22 +1,12 @@
 """BERT without heads, as the encoder of an embedding model."""
 
+from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.models.family import CLASSIC, COMMON, Family, links_of
 from nemo_distloss.models.translations import Settings
 
 
 def _sentence_transformer_files(settings: Settings, max_length: int) -> dict[str, object]:
-    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-    return {
-        "modules.json": [
-            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (path, kind) in enumerate(modules.items())
-        ],
-        "sentence_bert_config.json": {"max_seq_length": max_length},
-        "1_Pooling/config.json": {
-            "word_embedding_dimension": settings["hidden_size"],
-            "pooling_mode_mean_tokens": True,
-        },
-    }
+    return Embedder.of(settings.get("embedder")).files(settings["hidden_size"], max_length)
 
 
 FAMILY = Family(

@@ -1,0 +1,24 @@
+"""Reads a settings file of a model in a folder or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+Json = dict[str, Any]
+
+
+def read_json(name: str, file: str, kind: type = dict) -> Any:
+    """``None`` if the model has no such file."""
+    path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    if path is None:
+        return None
+    problem = f"{path} is not a JSON {'object' if kind is dict else 'list'}"
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{problem}: {error}") from None
+    if not isinstance(content, kind):
+        raise ValueError(problem)
+    return content
