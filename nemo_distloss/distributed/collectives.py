@@ -139,6 +139,11 @@ def exchange(tensor: Tensor, send: list[int], receive: list[int], group: Process
     return _LinearMap.apply(tensor, (there, back))
 
 
+def joining_backward(tensor: Tensor, anyone_needs_grad: bool) -> Tensor:
+    """A rank that needs no gradient must still take part in the others' collectives."""
+    return tensor.detach().requires_grad_() if anyone_needs_grad and not tensor.requires_grad else tensor
+
+
 def from_last_rank(value: _Value, group: ProcessGroup | None) -> _Value:
     """What the group's last rank passes, on every rank. Any picklable value will do."""
     box = [value]

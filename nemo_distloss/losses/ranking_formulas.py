@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._autograd import no_autocast
 from nemo_distloss._checks import check_float, check_integer, check_positive, check_range, check_shape
-from nemo_distloss.distributed.collectives import all_gather, gather, pad_to
+from nemo_distloss.distributed.collectives import all_gather, gather, joining_backward, pad_to
 from nemo_distloss.distributed.groups import Group, rank_in, resolve
 from nemo_distloss.losses.pool import Pool, PoolScores, score_pool
 
@@ -67,8 +67,7 @@ def _gathered(
     for name, ranks in zip(ids, given, strict=True):
         if any(ranks) and not all(ranks):
             raise ValueError(f"{name} must be given on every rank of gather_group, or on none")
-    if any(needs_grad) and not positives.requires_grad:  # this rank must join the others' backward all the same
-        positives = positives.detach().requires_grad_()
+    positives = joining_backward(positives, any(needs_grad))
     longest = max(counts)
 
     def unpadded(whole: Tensor) -> Tensor:

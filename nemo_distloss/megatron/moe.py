@@ -78,7 +78,7 @@ class MegatronMoe(MegatronModule):
             count,
             MegatronRouter(config),
             _experts(config, self.groups),
-            balance_group=self.groups.tp_dp_cp if balance_over_dp else self.groups.tp_cp,
+            balance_group=self.losses.balance_group,
             expert_bias=ExpertBias(count, config.moe_router_bias_update_rate) if biased else None,
         )
         gate = self.layer.gate

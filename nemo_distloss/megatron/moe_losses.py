@@ -36,6 +36,7 @@ class AuxiliaryLosses:
         self.config = config
         self.groups = groups
         self.balance_over_dp = balance_over_dp
+        self.balance_group = groups.tp_dp_cp if balance_over_dp else groups.tp_cp
         is_repeated = is_mtp_layer and getattr(config, "mtp_use_repeated_layer", False)
         self.calls = config.mtp_num_layers if is_repeated else 1  # in each micro-batch
 
@@ -75,7 +76,7 @@ class AuxiliaryLosses:
             return dp * self._default_factor()
         if self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1):  # where another rank may have a mask
             tokens = routing.chosen.sum() // routing.choices.shape[1]
-            return all_reduce(tokens, self.groups.tp_dp_cp if self.balance_over_dp else self.groups.tp_cp)
+            return all_reduce(tokens, self.balance_group)
         return dp * positions
 
     def _by_sequence(

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_count
-from nemo_distloss.distributed.collectives import all_gather, exchange, gather, pad_to, scatter_sum
+from nemo_distloss.distributed.collectives import all_gather, exchange, gather, joining_backward, pad_to, scatter_sum
 from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.moe.router import count_choices
 from nemo_distloss.moe.seating import Seating, combine, seat, spread
 
 
@@ -57,13 +56,13 @@ class Dispatcher:
         if ep is None and tp is None:
             return Work(tokens, weights, seating), None
 
-        message = nn.functional.pad(count_choices(experts, self.num_experts)[:-1], (0, 2))
+        message = nn.functional.pad(seating.counts_on_device().long(), (0, 2))
         message[-2].fill_(tokens.requires_grad)
         message[-1].fill_(weights.requires_grad)
         everyone = all_gather(all_gather(message[None], ep)[None], tp)
         counts, needs_grad = everyone.cpu().split([self.num_experts, 2], dim=2)  # [TP, EP, E], [TP, EP, 2]
-        tokens = _joining_backward(tokens, bool(needs_grad[..., 0].any()))
-        weights = _joining_backward(weights, bool(needs_grad[..., 1].any()))
+        tokens = joining_backward(tokens, bool(needs_grad[..., 0].any()))
+        weights = joining_backward(weights, bool(needs_grad[..., 1].any()))
 
         ours = counts[rank_in(tp), rank_in(ep)]
         here = slice(self.local.start, self.local.stop)
@@ -86,11 +85,6 @@ class Dispatcher:
             return results
         summed = scatter_sum(results, self.tp_group)[: sum(route.receive)]
         return combine(exchange(summed, route.receive, route.send, self.ep_group), route.seating)
-
-
-def _joining_backward(tensor: Tensor, anyone_needs_grad: bool) -> Tensor:
-    """A rank that needs no gradient must still take part in the others' collectives."""
-    return tensor.detach().requires_grad_() if anyone_needs_grad and not tensor.requires_grad else tensor
 
 
 def _experts_of_arrivals(counts: Tensor, longest: int) -> Tensor:

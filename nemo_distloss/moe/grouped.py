@@ -25,10 +25,9 @@ class GroupedProducts:
         return torch.nn.functional.grouped_mm(rows, stacked, offs=self.seating.ends)
 
     def weight_grads(self, upstream: Tensor, inputs: Tensor) -> Tensor:
-        ends = self.seating.ends
-        grads = torch.nn.functional.grouped_mm(upstream.T, inputs, offs=ends)
+        grads = torch.nn.functional.grouped_mm(upstream.T, inputs, offs=self.seating.ends)
         if self.clears_idle:
-            grads.masked_fill_(ends.diff(prepend=ends.new_zeros(1))[:, None, None] == 0, 0)
+            grads.masked_fill_(self.seating.counts_on_device()[:, None, None] == 0, 0)
         return grads
 
 

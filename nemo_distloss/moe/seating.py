@@ -20,11 +20,14 @@ class Seating(NamedTuple):
     ends: Tensor  # [E] of each expert's rows, in int32
     known_counts: list[int] | None
 
+    def counts_on_device(self) -> Tensor:
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
     def counts(self) -> list[int]:
         """Each expert's rows. If they are not known yet, this is a wait."""
         if self.known_counts is not None:
             return self.known_counts
-        return self.ends.diff(prepend=self.ends.new_zeros(1)).tolist()
+        return self.counts_on_device().tolist()
 
     def trimmed(self, counts: list[int]) -> "Seating":
         """Without the rows of no choice."""

@@ -26,6 +26,7 @@ from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
 from nemo_distloss.runs.validate import NEEDED_SIZES, validate
 
+_PROMPTS = ("model.query_prompt", "model.document_prompt")
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
 _DATE = "tag:yaml.org,2002:timestamp"  # which no key takes
 _FOLDER = Path(configs.__file__).parent
@@ -45,17 +46,14 @@ def _nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
-def _is_prompt(key: str) -> bool:
-    return key.lstrip("+").strip().lower() in ("model.query_prompt", "model.document_prompt")
-
-
 def from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
     for text in overrides:
         key, equals, raw = text.partition("=")
         if not equals:
             raise ValueError(f"an override must look like key=value, got {text!r}")
-        if _is_prompt(key) and raw != "null" and not re.fullmatch(r"""(['"]).*\1""", raw, re.DOTALL):
-            yield Setting(key.lstrip("+").strip().lower(), raw, text=raw)  # the parser would take its last space away
+        name = key.lstrip("+").strip().lower()
+        if name in _PROMPTS and raw != "null" and not re.fullmatch(r"""(['"]).*\1""", raw, re.DOTALL):
+            yield Setting(name, raw, text=raw)  # the parser would take its last space away
             continue
         try:
             (override,) = OverridesParser.create().parse_overrides([f"key={raw}"])
@@ -227,7 +225,7 @@ def resolve(settings: list[Setting]) -> Config:
             if setting.key not in keys:
                 raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
             kinds = keys[setting.key]
-            if _is_prompt(setting.key):
+            if setting.key in _PROMPTS:
                 prompts[setting.key.removeprefix("model.")] = _prompt(setting)
             elif setting.key.removesuffix(".name") not in _GROUPS and not _is_left_as_it_is(setting, kinds, config):
                 given.add(setting.key)
