@@ -64,7 +64,7 @@ def main():
     data = argument_utils.gpt_data_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
     set_run_config(config)
-    pretrain(config, datasets, ModelType.encoder_or_decoder, ForwardStep(vocab_size=args.vocab_size))
+    pretrain(config, datasets, ModelType.encoder_or_decoder, ForwardStep())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ class CpuStrategy(MegatronStrategy):
         super().connect(model)
 
     def setup_distributed(self) -> None:
+        if dist.is_initialized():  # as in a trainer.test that follows trainer.fit
+            super().setup_distributed()
+            return
         self.set_world_ranks()
         cluster = self.cluster_environment
         if self.num_nodes == 1 and not dist.is_torchelastic_launched():  # torchrun brings a store of its own

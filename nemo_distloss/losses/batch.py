@@ -1,8 +1,8 @@
 """A micro-batch, and how each of its tensors is laid out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import Forecast
 
 Batch: TypeAlias = Mapping[str, Any]
+Layout: TypeAlias = Literal["token", "sequence", "token_or_sequence", "batch"]
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,15 @@ class Field:
     Args:
         per: ``"token"`` is ``[rows, positions, ...]``, of which a CP rank gets its slice. ``"sequence"`` runs over
             the sequences or examples, and ``"batch"`` is anything else; every CP rank gets those whole.
+            ``"token_or_sequence"`` is one number for each token, or one for each row or packed sequence.
         padding: Its value at padded positions, and in the filler that completes the last validation batch.
     """
 
-    per: Literal["token", "sequence", "batch"]
+    per: Layout
     padding: float = 0
 
     def __post_init__(self) -> None:
-        check_choice("per", self.per, ("token", "sequence", "batch"))
+        check_choice("per", self.per, get_args(Layout))
 
 
 #: What models read, and what every loss may.
@@ -41,8 +43,15 @@ COMMON_FIELDS = {
     "cp_padding": Field("token", padding=True),  # true at what was added so that CP can cut packed sequences
     "routed_experts": Field("token"),  # [rows, positions, layers, k], for our MoE layers to replay
     "sample_mask": Field("sequence"),  # false for filler
-    "cu_seqlens": Field("batch"),
+    **dict.fromkeys(("advantages", "dataset_id"), Field("token_or_sequence")),
+    **dict.fromkeys(("old_log_probs", "rollout_log_probs", "mtp_input_mask"), Field("token")),
+    **dict.fromkeys(("negative_mask", "positive_ids", "query_ids"), Field("sequence")),
+    "is_random": Field("sequence", padding=-1),
 }
+
+
+def describes_packing(key: str) -> bool:
+    return key.startswith(("cu_seqlens", "max_seqlen"))
 
 
 class MicroBatch(dict[str, Any]):
@@ -55,6 +64,34 @@ class MicroBatch(dict[str, Any]):
         self.forecasts: tuple[Forecast, ...] = ()  # for the head, and then for each depth of multi-token prediction
         self.depth_heads: list[Head] = []  # once the model has run: for the token after next, and so on
         self.whole: Batch | None = None  # the batch that this is a CP rank's part of, where that is known
+        self.undeclared: frozenset[str] = getattr(values, "undeclared", frozenset())  # left out, and an error to read
+
+    def field(self, key: str) -> Field | None:
+        return self.fields.get(key) or (Field("batch") if describes_packing(key) else COMMON_FIELDS.get(key))
+
+    def without_undeclared(self) -> "MicroBatch":
+        """For slicing or packing, which a tensor of an unknown layout cannot follow. Data often bring unused ones."""
+        unknown = {key for key, value in self.items() if isinstance(value, Tensor) and self.field(key) is None}
+        batch = self.updated({})
+        batch.undeclared |= unknown
+        for key in unknown:
+            del batch[key]
+        return batch
+
+    def check_declared(self, keys: Collection[str]) -> None:
+        for key in self.undeclared.intersection(keys).difference(self):
+            raise ValueError(
+                f"the batch is sliced for CP or packed, so {key!r} needs a layout. Declare it in the loss, as in "
+                f'batch_fields = {{"{key}": Field("token")}}, or as a Field("sequence") or a Field("batch").'
+            )
+
+    def __missing__(self, key: str) -> NoReturn:
+        self.check_declared([key])
+        raise KeyError(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.check_declared([key])
+        return super().get(key, default)
 
     @staticmethod
     def of(batch: Batch) -> "MicroBatch":
@@ -66,6 +103,7 @@ class MicroBatch(dict[str, Any]):
         batch.forecasts = self.forecasts
         batch.depth_heads = self.depth_heads
         batch.whole = self.whole
+        batch.undeclared = self.undeclared
         return batch
 
 

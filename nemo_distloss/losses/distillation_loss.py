@@ -12,7 +12,7 @@ from nemo_distloss._checks import check_choice, check_float, check_positive, che
 from nemo_distloss.losses.averaging import Average, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
 from nemo_distloss.losses.distillation_formulas import coarse_kl, coarse_teacher
-from nemo_distloss.losses.loss import Loss, uses_head
+from nemo_distloss.losses.loss import Loss, check_mtp_weight, uses_head
 from nemo_distloss.stored import storable
 from nemo_distloss.vocab.at_ids import AtIds
 from nemo_distloss.vocab.divergence_op import Divergence
@@ -49,6 +49,7 @@ class DistillationLoss(Loss):
         teacher_softcap: The cap that this layer puts on its logits, as Gemma 2's does.
         teacher_is_split: ``teacher_weight`` or ``teacher_logits`` is this TP rank's part, and not the whole vocabulary.
             The size cannot tell, because another vocabulary may be as large as a part of this one.
+        mtp_weight: The weight of the cross-entropy of a model's multi-token prediction on the labels.
     """
 
     kind: str = Divergence.kind
@@ -62,6 +63,7 @@ class DistillationLoss(Loss):
     teacher_weight: Tensor | str | None = field(default=None, repr=False)
     teacher_softcap: float | None = None
     teacher_is_split: bool = False
+    mtp_weight: float | None = 0.0
 
     batch_fields: ClassVar = {
         **dict.fromkeys(("teacher_hidden", "teacher_logits", "teacher_log_probs"), Field("token")),
@@ -72,6 +74,7 @@ class DistillationLoss(Loss):
     def __post_init__(self) -> None:
         self._divergence()
         self._average()
+        check_mtp_weight(self)
         check_positive("divergence_weight", self.divergence_weight)
         check_range("cross_entropy_weight", self.cross_entropy_weight, 0)
         check_choice("teacher_is_split", self.teacher_is_split, (True, False))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkab
 import torch
 from torch import Tensor
 
+from nemo_distloss._checks import check_range
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import Groups, resolve, size_of
 from nemo_distloss.losses.batch import Batch, Field
@@ -26,14 +27,16 @@ class Loss(ABC):
     in-batch negatives do over DP.
     """
 
-    #: The keys of the batch that the loss reads. The adapter keeps them for it.
+    #: The keys of the batch that the loss reads and that have a layout already, in ``COMMON_FIELDS``.
     batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask")
-    #: Further keys, each with its layout. Of one that is only in ``batch_keys``, the shape must tell the layout.
+    #: Further keys, each with its layout. A tensor without one cannot be read once its batch is sliced or packed.
     batch_fields: ClassVar[Mapping[str, Field]] = {}
     #: Terms that are reported as their largest or smallest value, and not as a mean. ``terms`` gives that of the
     #: micro-batch, which is passed over if its count is 0.
     maxima: ClassVar[tuple[str, ...]] = ()
     minima: ClassVar[tuple[str, ...]] = ()
+    #: The weight of the cross-entropy of a model's multi-token prediction. ``None`` is its ``mtp_loss_scaling_factor``.
+    mtp_weight: float | None = None
 
     _token_term: str | None = None  # the term, if any, that counts the tokens of the loss mask as Megatron would
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # for a checkpoint to make it again
@@ -61,6 +64,11 @@ class Loss(ABC):
     def report(self, means: Mapping[str, float]) -> Mapping[str, float]:
         """What to log, given every term's mean."""
         return means
+
+
+def check_mtp_weight(loss: Loss) -> None:
+    if loss.mtp_weight is not None:
+        check_range("mtp_weight", loss.mtp_weight, 0)
 
 
 @runtime_checkable

@@ -80,7 +80,8 @@ class WithMultiTokenPrediction(Loss):
         terms = dict(self.loss.terms(batch, output))
         depths = zip(self._losses, self._rates, heads, *self._targets(batch), strict=True)
         for loss, rate, head, labels, weights in depths:
-            terms[loss], rows = head._cross_entropy(CrossEntropy(0.0, 0.0), labels, weights, "sum", argmax=True)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self._weight != 0):
+                terms[loss], rows = head._cross_entropy(CrossEntropy(0.0, 0.0), labels, weights, "sum", argmax=True)
             terms[rate] = 100 * ((rows.argmax == labels) * weights).sum()  # in percent, as Megatron logs it
         heads.clear()  # the batch may outlive its loss
         return terms

@@ -99,7 +99,7 @@ FORMULAS = {
 
 
 def with_value(log_probs: Tensor, value: Tensor) -> Tensor:
-    """A log-ratio that has this value, and the gradient of ``log_probs``."""
+    """A tensor that has this value, and the gradient of ``log_probs``."""
     return value.detach() + (log_probs - log_probs.detach())
 
 
@@ -122,6 +122,11 @@ class KlEstimate:
         # Past these bounds the estimate is past the cap. Within them it is finite, and so is its slope.
         highest = math.log1p(self.cap) + 1 if self.kind == "k3" else self.cap + 2
         return _ESTIMATES[self.kind](d.clamp(-self.cap - 2, highest)).clamp(-self.cap, self.cap)
+
+    def penalty(self, d: Tensor) -> Tensor:
+        """The estimate, with a gradient that pulls towards the reference. That of k1 is a constant, so it gets k2's."""
+        estimate = self(d)
+        return with_value(estimate * estimate.detach(), estimate) if self.kind == "k1" else estimate
 
 
 _ESTIMATES: dict[str, Callable[[Tensor], Tensor]] = {

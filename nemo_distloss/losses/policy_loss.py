@@ -11,7 +11,7 @@ from nemo_distloss._numbers import as_divisor
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.averaging import Average, counted_only, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
-from nemo_distloss.losses.loss import Loss, uses_head
+from nemo_distloss.losses.loss import Loss, check_mtp_weight, uses_head
 from nemo_distloss.losses.policy_formulas import FORMULAS, KlEstimate, Policy, PolicyTerms, with_value
 from nemo_distloss.losses.sequences import at_each_token, per_token, sequence_sums
 from nemo_distloss.stored import storable
@@ -36,11 +36,13 @@ class PolicyLoss(Loss):
         average: ``"token"`` weighs all the step's tokens alike. ``"sequence"`` is the mean of each sequence's own
             mean, and ``"constant"`` the mean of each one's sum divided by ``constant_length``.
         kl_weight: Unless it is 0, the batch needs ``ref_log_probs``.
-        kl_kind: The ``kind`` of ``kl_estimates``, as ``kl_cap`` is its ``cap``.
+        kl_kind: The ``kind`` of ``kl_estimates``, as ``kl_cap`` is its ``cap``. The reference does not occur in the
+            gradient of ``"k1"``, so that estimate is reported, and the policy is pulled with the gradient of ``"k2"``.
         temperature: That at which the rollouts were sampled. The batch's log-probs must have been taken at it.
         rollout_correction: Multiplies the policy term by ``exp(old_log_probs - rollout_log_probs)``, for a sampler
             that rounds differently from the trainer. ``"truncate"`` lowers that factor to ``rollout_max``.
             ``"mask"`` makes it 0 outside ``[rollout_min, rollout_max]``.
+        mtp_weight: The weight of the cross-entropy of a model's multi-token prediction, which imitates every rollout.
     """
 
     kind: str = Policy.kind
@@ -60,6 +62,7 @@ class PolicyLoss(Loss):
     rollout_correction: str | None = None
     rollout_min: float = 0.0
     rollout_max: float = 2.0
+    mtp_weight: float | None = 0.0
 
     batch_fields: ClassVar = dict.fromkeys(("old_log_probs", "ref_log_probs", "rollout_log_probs"), Field("token"))
     batch_keys = ("labels", "loss_mask", "cu_seqlens", "advantages", *batch_fields)
@@ -69,6 +72,7 @@ class PolicyLoss(Loss):
         self._policy()
         self._average()
         self._kl()
+        check_mtp_weight(self)
         check_range("kl_weight", self.kl_weight, 0)
         check_number("entropy_weight", self.entropy_weight)
         check_range("the size of entropy_weight", abs(self.entropy_weight), 0)
@@ -134,7 +138,7 @@ class PolicyLoss(Loss):
         """Each token's share of the sum."""
         losses = self._policy_terms(found.log_probs, inputs)[0].losses
         if self.kl_weight:
-            losses = losses + self.kl_weight * self._kl()(inputs["ref_log_probs"] - found.log_probs)
+            losses = losses + self.kl_weight * self._kl().penalty(inputs["ref_log_probs"] - found.log_probs)
         if self.entropy_weight and found.entropy is not None:
             losses = losses - self.entropy_weight * found.entropy
         return losses * inputs["weights"]

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_distloss._checks import check_range, check_shape
 from nemo_distloss.losses.averaging import counted_only, token_weights
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
-from nemo_distloss.losses.loss import Loss, uses_head
+from nemo_distloss.losses.loss import Loss, check_mtp_weight, uses_head
 from nemo_distloss.losses.masked_token import weighted
 from nemo_distloss.losses.preference_formulas import FORMULAS, Settings, scores
 from nemo_distloss.losses.sequences import per_token, sequence_sums
@@ -38,7 +38,8 @@ class PreferenceLoss(Loss):
 
     A batch holds whole pairs, as rows or packed: chosen, then rejected, pair after pair. Its
     ``ref_log_probs`` are the reference model's sums in the same order. A pair with an empty answer does
-    not count. ``nll_weight=None`` means 1 for ``orpo`` and ``cpo``, and 0 otherwise.
+    not count. ``nll_weight=None`` means 1 for ``orpo`` and ``cpo``, and 0 otherwise. ``mtp_weight`` is that of the
+    cross-entropy of a model's multi-token prediction, which imitates the rejected answers too.
     """
 
     kind: str = "sigmoid"
@@ -46,12 +47,14 @@ class PreferenceLoss(Loss):
     label_smoothing: float = 0.0
     gamma: float = 0.0
     nll_weight: float | None = None
+    mtp_weight: float | None = 0.0
 
     batch_fields: ClassVar = {"ref_log_probs": Field("sequence")}
     batch_keys = ("labels", "loss_mask", "cu_seqlens", "sample_mask", *batch_fields)
 
     def __post_init__(self) -> None:
         self._settings()
+        check_mtp_weight(self)
         check_range("nll_weight", self.weight("chosen_nll"), 0)
 
     def _settings(self) -> Settings:

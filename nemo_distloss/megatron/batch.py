@@ -11,14 +11,16 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from torch import Tensor, nn
 
+from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_boundaries, local_positions, zigzag_multiple
-from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, Field, MicroBatch, required
+from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import has_boundary_count, packed_boundaries, positions_held
 from nemo_distloss.megatron.instances import pass_inputs_to_mlp, passing_context_mask
 from nemo_distloss.megatron.moe import MegatronMoe
 from nemo_distloss.megatron.moe_inputs import as_context_mask
-from nemo_distloss.megatron.packing import describes_packing, packing_arguments
+from nemo_distloss.megatron.moe_settings import loss_weights
+from nemo_distloss.megatron.packing import packing_arguments
 from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, forward_takes, groups_of, is_hybrid, language_model
 from nemo_distloss.stored import storable
 
@@ -40,11 +42,9 @@ def _check_fields(batch: MicroBatch) -> None:
 
 
 def _is_per_token(batch: MicroBatch, key: str) -> bool:
-    fits = batch[key].shape[:2] == _tokens(batch).shape[:2]
-    field = batch.fields.get(key) or COMMON_FIELDS.get(key)
-    if field is None:  # nobody has declared it, so its shape must tell
-        return fits and not describes_packing(key) and not key.startswith(("ref_log_probs", "negative_mask"))
-    return fits and field.per == "token"
+    field = batch.field(key)
+    may_be = field is not None and field.per in ("token", "token_or_sequence")
+    return may_be and batch[key].shape[:2] == _tokens(batch).shape[:2]
 
 
 def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
@@ -70,13 +70,13 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
     )
     ends = nn.functional.pad((lengths + padding).cumsum(0), (1, 0)).int()
     none = torch.zeros_like(tokens, dtype=torch.bool)
-    batch = batch.updated({"cp_padding": none, "positions_before_padding": tokens.shape[1]})
+    batch = batch.without_undeclared().updated({"cp_padding": none, "positions_before_padding": tokens.shape[1]})
     if batch.get("padding_mask") is None:
         batch = batch.updated({"padding_mask": none})
     padded = {"cu_seqlens_q_padded": ends, "attention_mask": None, "tokens_per_sample": None, "rows_joined": 1}
     for key, value in batch.items():
-        if key not in padded and isinstance(value, Tensor) and _is_per_token(batch, key):
-            field = batch.fields.get(key) or COMMON_FIELDS.get(key) or Field("token")
+        field = batch.field(key)
+        if field is not None and key not in padded and isinstance(value, Tensor) and _is_per_token(batch, key):
             filled = value.new_full((1, int(ends[-1]), *value.shape[2:]), field.padding)
             padded[key] = filled.index_copy_(1, places, value)
     return batch.updated(padded)
@@ -88,9 +88,10 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
     Unlike Megatron's slicing, this leaves other tensors whole and gives each packed sequence its own zigzag.
     """
     _check_fields(batch)
-    part = {key: batch[key] for key in (batch if keys is None else keys)}
-    tensors = [key for key, value in part.items() if isinstance(value, Tensor)]
     group = batch.groups.cp
+    known = batch if group is None else batch.without_undeclared()
+    part = {key: known[key] for key in (known if keys is None else keys)}
+    tensors = [key for key, value in part.items() if isinstance(value, Tensor)]
     if group is not None and tensors:
         tokens = _tokens(batch)
         rows, length = tokens.shape[:2]
@@ -106,6 +107,7 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
         part[key] = part[key].to(torch.cuda.current_device(), non_blocking=True)
     result = MicroBatch(part, batch.groups, batch.fields)
     result.whole = batch
+    result.undeclared = known.undeclared
     return result
 
 
@@ -135,6 +137,18 @@ def _has_experts_in_its_depths(core: LanguageModule) -> bool:
     return bool(MODELS_TAKE_PADDING and core.config.num_moe_experts and getattr(core, "mtp_process", False))
 
 
+def _check_padding_is_harmless(config: TransformerConfig, padding_mask: Tensor) -> None:
+    """For Megatron's own MoE layers in a model that takes no ``padding_mask``, as none does before 0.16."""
+    if loss_weights(config) or config.moe_expert_capacity_factor or config.moe_router_enable_expert_bias:
+        rule = (
+            "the model takes no padding_mask, so Megatron's MoE layers would count padding in their auxiliary losses, "
+            "capacity or bias. Use moe_spec() or distloss_moe_layers. Otherwise a batch must have no padding"
+        )
+        check_values(padding_mask == 0, rule, lambda: f"{padding_mask.count_nonzero()} padded positions")
+    else:
+        warnings.warn("The model takes no padding_mask, so Megatron's MoE layers spend time on padding.", stacklevel=1)
+
+
 def routing(core: LanguageModule, padding_mask: Tensor | None, choices: Tensor | None) -> AbstractContextManager[None]:
     """Inside the block, our MoE layers route no padding, and replay the choices. The model has no argument for them."""
     mlps = {layer: getattr(layer, "mlp", None) for layer in getattr(getattr(core, "decoder", None), "layers", ())}
@@ -146,11 +160,8 @@ def routing(core: LanguageModule, padding_mask: Tensor | None, choices: Tensor |
     has_megatrons = any(isinstance(mlp, BaseMoELayer) for mlp in mlps.values())
     if choices is not None and (has_megatrons or is_hybrid(core) or not core.config.num_moe_experts):
         raise ValueError("the batch has routed_experts, which only a GPT whose experts are moe_spec's can replay")
-    if has_megatrons:
-        warnings.warn(
-            "The model takes no padding_mask (none does before 0.16), so Megatron's MoE layers route padding.",
-            stacklevel=1,
-        )
+    if has_megatrons and padding_mask is not None:
+        _check_padding_is_harmless(core.config, padding_mask)
     if not ours:
         return nullcontext()
     return passing_context_mask(core.decoder, as_context_mask(padding_mask, choices, core.config))

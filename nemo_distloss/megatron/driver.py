@@ -72,9 +72,8 @@ class StepDriver:
 
     def _take_over_depths(self, model: nn.Module) -> None:
         """Make each depth of multi-token prediction a term of the loss."""
-        if obstacle := obstacle_to_terms(self.core):
-            message = f"Multi-token prediction keeps Megatron's own loss, which depends on the layout: {obstacle}."
-            self.head._warn(model, message)
+        if obstacle := obstacle_to_terms(self.objective.loss, self.core):
+            self.head._warn(model, f"Multi-token prediction keeps Megatron's own loss, on the logits: {obstacle}.")
             return
         self.objective._with_depths = loss = with_depths(self.objective.loss, self.core)
         self._depth_uses = loss.head_uses()

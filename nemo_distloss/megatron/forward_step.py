@@ -1,11 +1,13 @@
 """A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch
@@ -15,6 +17,7 @@ from nemo_distloss.megatron.batch import gpt_forward, padded_for_cp, this_ranks_
 from nemo_distloss.megatron.driver import Held, StepDriver
 from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.instances import call_as_each_step_starts
+from nemo_distloss.megatron.logs import StepLog
 from nemo_distloss.megatron.loops import Loop, running_loop
 from nemo_distloss.megatron.multi_token import depths_of
 from nemo_distloss.megatron.nesting import reading_for
@@ -47,6 +50,28 @@ def _back_on_the_host(batch: MicroBatch) -> Held:
     return lambda: held.updated({key: held[key].to(device, non_blocking=True) for key, device in devices.items()})
 
 
+@dataclass
+class _Step:
+    """The last pipeline stage's progress through a step."""
+
+    core: nn.Module | None = None
+    driver: StepDriver | None = None
+    log: StepLog | None = None
+    # Numbers of micro-batches:
+    counted: int = 0
+    started: int = 0
+    finished: int = 0
+
+    def finish_micro_batch(self) -> None:
+        self.finished += 1
+
+    def finish_after_backward(self, loss: Tensor) -> None:
+        if loss.requires_grad:
+            loss.register_hook(lambda _: Variable._execution_engine.queue_callback(self.finish_micro_batch))
+        else:
+            self.finish_micro_batch()
+
+
 class ForwardStep:
     """Give an instance to Megatron's schedule, or to Megatron-LM's or Megatron-Bridge's loops, as the forward step.
 
@@ -55,7 +80,7 @@ class ForwardStep:
 
     Args:
         loss: ``None`` means ``MaskedTokenLoss()``.
-        vocab_size: The real vocabulary, if the model's is padded.
+        vocab_size: The real vocabulary. ``None`` takes it from Megatron-LM's tokenizer or from Bridge's config.
         fused_head: As ``FusedHead`` takes it. So are ``schedule``, ``chunk_size`` and ``skip_ignored``.
         num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
             runs another number, its next step raises.
@@ -86,16 +111,20 @@ class ForwardStep:
         self._get_batch = get_batch
         self._forward = forward
         self._readers = Readers()
-        self._driver: StepDriver | None = None  # of the step that the last stage is in
-        self._absent: list[str] = []  # its terms without a count
-        self._counted = self._run = 0  # its micro-batches
+        self._current = _Step()
 
-    def _check_last_step(self) -> None:
-        problem = f"the schedule ran {self._run} micro-batches, and num_microbatches was {self._counted}"
-        was_right = self._run == self._counted
-        self._counted = self._run = 0
-        self._driver = None
-        if not was_right:
+    def _follow(self, model: nn.Module) -> None:
+        """Begin a step on this model, and ask to be told when its schedule starts the next."""
+        self.objective.forget_step()
+        self._current = _Step(language_model(model))
+        call_as_each_step_starts(model, self._end_step)
+
+    def _end_step(self) -> None:
+        """The schedule is starting another. The last one may have been cut short by an exception, which is no error."""
+        step = self._current
+        self._current = _Step()
+        if step.counted not in (0, step.started) and step.finished == step.started:
+            problem = f"the schedule ran {step.started} micro-batches, and num_microbatches was {step.counted}"
             raise RuntimeError(f"the last step's gradient was wrong: {problem}")
 
     @staticmethod
@@ -117,7 +146,7 @@ class ForwardStep:
                 own = driver.micro_batch(self._get_batch(data_iterator))
             return _back_on_the_host(with_boundary_count(copied(own))) if waits else lambda: own
         group = driver.groups.tp
-        readers = self._readers.of(driver.core, data_iterator, group)
+        readers = self._readers.of(driver.core, data_iterator, driver.groups)
         if readers == "none":
             loop.check_stage_without_data(driver.core)
         reads = readers == "all" or (readers == "first" and not rank_in(group))
@@ -131,9 +160,12 @@ class ForwardStep:
 
         def load() -> MicroBatch:
             whole = driver.micro_batch(receive())
+            self._readers.check_every_stage_knows(driver.core, whole)
             if getattr(driver.core, "position_embedding_type", None) == "mrope":  # which slices them itself
                 whole.fields = {**whole.fields, "position_ids": Field("batch")}
-            return with_boundary_count(this_ranks_part(whole), whole)
+            part = this_ranks_part(whole)
+            part.check_declared(self.objective.loss.batch_keys)
+            return with_boundary_count(part, whole)
 
         return load
 
@@ -149,16 +181,20 @@ class ForwardStep:
             for batch in (load() for load in driver.held):
                 look(batch, self._run_model(driver, model, batch))
 
-        call_as_each_step_starts(model, self._check_last_step)
-        self._counted = self._num_microbatches or get_num_microbatches()
-        drawn = (self._draw(driver, loop, data_iterator, waits=True) for _ in range(self._counted))
+        step = self._current
+        step.counted = self._num_microbatches or get_num_microbatches()
+        drawn = (self._draw(driver, loop, data_iterator, waits=True) for _ in range(step.counted))
         driver.start(drawn, run_ahead, trains=driver.core.training)
-        self._absent = self.objective.absent_terms() if loop.logs_reports else []
-        self._driver = driver
+        step.driver = driver
 
     def _loss_func(self, loop: Loop, core: nn.Module, batch: Batch, output: Any) -> tuple[Any, ...]:
+        step = self._current
+        step.log = step.log or loop.new_log(self.objective, core.training, step.counted)
         *scaled, report = self.objective.loss_func(batch, output, core.config)
-        return *scaled, loop.checked(report, self.objective, core.training, self._absent if core.training else ())
+        loop.check_loss(report, self.objective)
+        report = step.log.add(report)
+        step.finish_after_backward(scaled[0])
+        return *scaled, report
 
     def _step(self, loop: Loop, data_iterator: Any, model: nn.Module) -> tuple[Any, Callable[[Any], Any]]:
         core = language_model(model)
@@ -169,14 +205,18 @@ class ForwardStep:
                 "virtual_pipeline_model_parallel_size needs a Megatron-Bridge newer than 0.4.2. In this one the last "
                 "virtual stage cannot read ahead of the first, so it cannot count the step."
             )
+        self._head.vocab_size = self._head.vocab_size or loop.vocab_size
+        if core.post_process and self._current.core is not core:
+            self._follow(model)
+        step = self._current
         is_counted = core.post_process and (core.training or looks_ahead(self.objective.loss))
-        driver = self._driver if is_counted and self._driver and self._driver.held else self._new_driver(model)
+        driver = step.driver if is_counted and step.driver and step.driver.held else self._new_driver(model)
+        step.started += core.post_process
         batch: Batch
         if is_counted:
             if not driver.held:
                 self._start_step(driver, loop, data_iterator, model)
             batch = driver.next_batch()
-            self._run += 1
         elif core.post_process or self._get_batch is _next_batch:
             batch = self._draw(driver, loop, data_iterator, waits=False)()
         else:  # no loss will read it, so it is whatever the user's two functions agree on

@@ -17,6 +17,7 @@ from nemo_distloss.megatron.main_grad import ForecastRecord
 from nemo_distloss.megatron.multi_token import depths_of
 from nemo_distloss.megatron.output_layer import masks_padding, obstacle_to_fusing, takes_output_processor
 from nemo_distloss.megatron.prediction import Predictor
+from nemo_distloss.megatron.vocabulary import settle_vocabulary
 from nemo_distloss.megatron.wrappers import forward_takes, fsdp_wrapper, groups_of, language_model
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head
@@ -37,7 +38,8 @@ class FusedHead:
     labels, the model is as it was.
 
     Args:
-        vocab_size: The real vocabulary, if the model's is padded.
+        vocab_size: The real vocabulary. ``None`` is the size that the model has been run with before, else its
+            config's ``vocab_size``, else that of Megatron-LM's tokenizer, else all the columns of the output layer.
         fused: ``"auto"`` skips the output layer wherever that is right, and otherwise works from the logits
             and logs why. ``True`` raises instead, and ``False`` always uses the logits.
         schedule: As in ``linear_cross_entropy``. Naming one makes ``fused="auto"`` raise like ``True``.
@@ -92,6 +94,9 @@ class FusedHead:
             raise ValueError(f"schedule and chunk_size need the fused head, which is not possible here: {reason}")
         self._warn(model, f"The loss works from the logits, without the fused head: {reason}.")
 
+    def _vocabulary(self, core: LanguageModule) -> int | None:
+        return settle_vocabulary(core, self.vocab_size)
+
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[None]:
         with self._on(model):
@@ -108,7 +113,7 @@ class FusedHead:
             yield dict
             return
         messages = partial(self._report, model), partial(self._decline, model)
-        predictor = Predictor(model, self.vocab_size, self.options, self._forecasts, *messages)
+        predictor = Predictor(model, self._vocabulary(core), self.options, self._forecasts, *messages)
         with ExitStack() as stack:
             yield _HandOver(predictor, bool(self.fused), depth_heads).install(stack, hooked)
 

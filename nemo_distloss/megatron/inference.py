@@ -19,6 +19,7 @@ from nemo_distloss.losses.batch import Batch, Field, MicroBatch, required
 from nemo_distloss.losses.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.driver import StepDriver
 from nemo_distloss.megatron.forward_step import ForwardStep
+from nemo_distloss.megatron.head import FusedHead
 from nemo_distloss.megatron.loops import Loop
 from nemo_distloss.megatron.moe import MegatronMoe, moe_layers_of
 from nemo_distloss.megatron.nesting import check_may_run
@@ -46,12 +47,23 @@ def _in_order(values: Tensor, batch: Batch) -> Tensor:
     return values.cpu()[places.argsort()[padding:]]
 
 
+class _HeadWithoutSoftmax(FusedHead):
+    """For results that do not depend on the vocabulary, and so must not settle the model's."""
+
+    def _vocabulary(self, core: nn.Module) -> None:
+        return None
+
+
 class _Collect(ForwardStep):
     """Takes a batch to the model as training does. In place of a loss, it puts each token's result back in order."""
 
-    def __init__(self, result: Callable[[Batch, Head], Tensor], **options: Any) -> None:
-        super().__init__(_Placed(), **options)
+    def __init__(self, result: Callable[[Batch, Head], Tensor], head: FusedHead | None = None) -> None:
+        super().__init__(_Placed())
+        self._head = head or _HeadWithoutSoftmax()
         self._result = result
+
+    def _follow(self, model: nn.Module) -> None:
+        """Nothing is counted, so the model is left without a hook."""
 
     def _loss_func(self, loop: Loop, core: nn.Module, batch: Batch, output: Any) -> tuple[Any, ...]:
         values = self._result(batch, output)
@@ -163,7 +175,8 @@ def model_log_probs(
         model: What Megatron's schedule takes: this stage, or a list of its virtual stages.
         micro_batches: This DP rank's, whole, as ``ForwardStep`` takes them. Every rank of a replica passes them.
         temperature: That of the ``PolicyLoss``.
-        vocab_size: As ``ForwardStep`` takes it. So is ``fused_head``.
+        vocab_size: As ``ForwardStep`` takes it, and the same as that of the step which trains this model.
+        fused_head: As ``ForwardStep`` takes it.
     """
     check_positive("temperature", temperature)
 
@@ -172,7 +185,7 @@ def model_log_probs(
         labels = batch["labels"] if mask is None else counted_only(batch, mask)
         return head.token_log_probs(labels, temperature=temperature).log_probs
 
-    return _for_each_token(model, micro_batches, _Collect(log_probs, vocab_size=vocab_size, fused_head=fused_head))
+    return _for_each_token(model, micro_batches, _Collect(log_probs, FusedHead(vocab_size, fused_head)))
 
 
 def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: Iterable[Batch]) -> list[Tensor]:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from megatron.core import tensor_parallel
@@ -19,6 +19,8 @@ from torch.utils.data import DataLoader
 
 from nemo_distloss.megatron.moe_inputs import from_layer_arguments
 from nemo_distloss.megatron.wrappers import RELEASE, is_hybrid
+
+_Value = TypeVar("_Value")
 
 
 @contextmanager
@@ -67,6 +69,11 @@ def keeping_depths(model: Any, depths: int, kept: list[Tensor]) -> Iterator[None
         yield
 
 
+def kept_on(model: nn.Module, name: str, value: _Value) -> _Value:
+    """The first value that the model was given under this name."""
+    return vars(model).setdefault(f"_distloss_{name}", value)
+
+
 def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> None:
     """Megatron's schedules tell a model of a step's first micro-batch."""
     if original := getattr(type(model), "set_is_first_microbatch", None):
@@ -78,7 +85,7 @@ def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> No
         vars(model)["set_is_first_microbatch"] = set_is_first_microbatch
 
 
-def _of_megatrons_callers(name: str) -> Iterator[Any]:
+def of_megatrons_callers(name: str) -> Iterator[Any]:
     """A variable of each function of Megatron's that is now running, where it offers no other way to an object."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__", "").startswith("megatron.") and name in frame.f_code.co_varnames:
@@ -101,7 +108,7 @@ def pass_inputs_to_mlp(layer: TransformerLayer) -> None:
 
 def get_inputs_from_its_layer(mlp: nn.Module) -> None:
     """Hook the transformer layer that is building ``mlp``, so that it gets them under any forward step."""
-    for layer in _of_megatrons_callers("self"):
+    for layer in of_megatrons_callers("self"):
         if isinstance(layer, TransformerLayer) and getattr(layer, "mlp", None) is mlp:
             pass_inputs_to_mlp(layer)
 
@@ -203,7 +210,7 @@ def prepare_optimizer(optimizer: MegatronOptimizer) -> None:
 def prepare_callers_optimizer() -> None:
     """For a model that is asked for its state. Megatron-LM and Bridge load a checkpoint before any callback runs."""
     if RELEASE < (0, 21):
-        for optimizer in _of_megatrons_callers("optimizer"):
+        for optimizer in of_megatrons_callers("optimizer"):
             prepare_optimizer(optimizer)
 
 
@@ -217,6 +224,26 @@ def set_loss_reduction(chunks: Sequence[nn.Module], stage: str, reduction: nn.Mo
             raise TypeError(f"{type(chunk).__name__}.{stage}_loss_reduction ignores _{stage}_loss_reduction")
 
 
+def testing_with(pipeline: Any, reduction: nn.Module) -> AbstractContextManager[None]:
+    """NeMo's models have no attribute for the reduction of ``trainer.test``, but its test step has an argument."""
+    return _overridden(pipeline, test_step=partial(pipeline.test_step, loss_reduction=reduction))
+
+
+def _configure_callbacks(model: Any, action: Callable[[Any], None]) -> Any:
+    action(model)
+    return type(model).configure_callbacks(model)
+
+
+def call_as_each_trainer_starts(model: nn.Module, action: Callable[[Any], None]) -> None:
+    """Lightning asks a model for its own callbacks."""
+    vars(model).setdefault("configure_callbacks", partial(_configure_callbacks, model, action))
+
+
 def change_loaders(strategy: Any, change: Callable[[DataLoader[Any]], DataLoader[Any]]) -> None:
     """Each data loader passes through ``change`` before NeMo's strategy gives it a sampler."""
     vars(strategy)["process_dataloader"] = lambda loader: type(strategy).process_dataloader(strategy, change(loader))
+
+
+def change_sampled_loaders(sampler: Any, change: Callable[[DataLoader[Any]], DataLoader[Any]]) -> None:
+    """Each loader that NeMo's data sampler builds passes through ``change``. It keeps little of the one it is given."""
+    vars(sampler)["transform_dataloader"] = lambda loader: change(type(sampler).transform_dataloader(sampler, loader))

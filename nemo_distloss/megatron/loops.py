@@ -3,7 +3,7 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import packed_boundaries
+from nemo_distloss.megatron.instances import of_megatrons_callers
+from nemo_distloss.megatron.logs import StepLog, TrainingLog, ValidationLog
 from nemo_distloss.megatron.objective import Objective, Report
 
 _MEGATRON_LM = "megatron.training.training"
@@ -22,31 +24,33 @@ _MEGATRON_LM = "megatron.training.training"
 class Loop:
     """A program's own loop over Megatron-Core's schedules, which expects nothing."""
 
-    logs_reports = False
+    vocab_size: int | None = None  # the real one, if the loop knows it and the model may not
 
     def read(self, data_iterator: Iterator[Batch]) -> Batch:
         """The next micro-batch, as the stack would give it to a GPT."""
         return next(data_iterator)
 
     def check_stage_without_data(self, core: LanguageModule) -> None:
-        """A middle stage that has no data takes every row for one causal sequence."""
+        """A loop may know from its settings that a middle stage needs data. Otherwise the last stage finds out."""
 
     def count_work(self, batch: MicroBatch) -> None:
         """Tell the loop's FLOP count of a training micro-batch, once on each pipeline rank."""
 
-    def checked(self, report: Report, objective: Objective, trains: bool, absent: Collection[str]) -> Report:
-        """Check one micro-batch's report, and return it as the loop is to get it."""
-        return report
+    def check_loss(self, report: Report, objective: Objective) -> None:
+        """Check one micro-batch's report, as the loop's settings ask."""
+
+    def new_log(self, objective: Objective, trains: bool, micro_batches: int) -> StepLog:
+        return StepLog()
 
 
 class _StockLoop(Loop):
     """Both stacks check each micro-batch's loss, add up the reports, and log every key."""
 
-    logs_reports = True
     check_for_nan: bool
     checks: Any  # their RerunStateMachineConfig, or the flags that it is made from
 
-    def _validate(self, loss: torch.Tensor) -> None:
+    def check_loss(self, report: Report, objective: Objective) -> None:
+        loss = torch.stack([weight * report[term][0] for term in report if (weight := objective.weight(term))]).sum()
         machine = get_rerun_state_machine()
         validate = partial(machine.validate_result, result=loss, tolerance=0.0)
         if self.check_for_nan:
@@ -57,13 +61,13 @@ class _StockLoop(Loop):
             is_spike = partial(machine.is_unexpectedly_large, threshold=threshold, context="loss")
             validate(rejection_func=is_spike, message="Spiky loss", fatal=False)
 
-    def checked(self, report: Report, objective: Objective, trains: bool, absent: Collection[str]) -> Report:
-        trained = [term for term in report if objective.weight(term)]
-        self._validate(torch.stack([objective.weight(term) * report[term][0] for term in trained]).sum())
-        others = [term for term in report if term not in trained and term not in absent]
-        if not trains:  # validation prints a perplexity for every key
-            others = [term for term in others if "loss" in term]
-        return {term.replace("_loss", " loss", 1): report[term] for term in (*trained, *others)}
+    def new_log(self, objective: Objective, trains: bool, micro_batches: int) -> StepLog:
+        if not trains:
+            return ValidationLog(objective)
+        console: dict[str, Any] = next(
+            of_megatrons_callers("total_loss_dict"), {}
+        )  # which neither loop shows to a callback
+        return TrainingLog(objective, micro_batches, console)
 
 
 class _MegatronLm(_StockLoop):
@@ -73,7 +77,6 @@ class _MegatronLm(_StockLoop):
         self.check_for_nan = (
             arguments.check_for_nan_in_loss_and_grad if run is None else self.checks.check_for_nan_in_loss
         )
-        self.arguments = arguments
         data: Any = getattr(run, "data", None)
         self.is_packed = data.has_cu_seqlens() if hasattr(data, "has_cu_seqlens") else getattr(arguments, "sft", False)
         stored_teacher = getattr(getattr(run, "offline_distillation", None), "student_load", None)
@@ -81,9 +84,7 @@ class _MegatronLm(_StockLoop):
             raise ValueError("Megatron-LM's distillation is part of its own loss function, which ForwardStep replaces")
 
     def check_stage_without_data(self, core: LanguageModule) -> None:
-        # Transformer Engine's causal attention reads no mask.
-        is_masked = core.config.transformer_impl == "local" and getattr(self.arguments, "reset_attention_mask", False)
-        if self.is_packed or is_masked:
+        if self.is_packed:
             raise ValueError(
                 "the data keeps documents apart, and this middle pipeline stage has none to tell it where they end. "
                 "Build the datasets on the first TP rank of every stage: build_gpt_datasets takes built_on_rank."
@@ -99,6 +100,7 @@ class _MegatronLm(_StockLoop):
 class _Bridge(_StockLoop):
     def __init__(self, state: Any) -> None:
         self.state = state
+        self.vocab_size = getattr(state.cfg.model, "vocab_size", None)
         self.checks = state.cfg.rerun_state_machine
         self.check_for_nan = self.checks.check_for_nan_in_loss
 

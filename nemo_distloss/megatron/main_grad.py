@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -71,6 +71,14 @@ class MainGrad:
         guard.waiting.add(self)
         yield
         guard.version = self.buffer._version
+
+    def weight_grad_is(self) -> Literal["accumulated", "returned", "unused"]:
+        with torch.enable_grad():
+            accumulator = torch.autograd.graph.get_gradient_edge(self.weight).node
+        try:
+            return "accumulated" if torch._C._will_engine_execute_node(accumulator) else "unused"
+        except RuntimeError:  # which is torch's answer for a leaf that autograd.grad was asked for
+            return "returned"
 
     def reach_backward(self) -> bool:
         show_ddp_a_gradient(self.weight)

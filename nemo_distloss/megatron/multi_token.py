@@ -17,14 +17,15 @@ def depths_of(core: LanguageModule) -> int:
     return depths if getattr(core, "mtp_process", False) or stands_alone else 0
 
 
-def obstacle_to_terms(core: LanguageModule) -> str | None:
+def obstacle_to_terms(loss: Loss, core: LanguageModule) -> str | None:
     """Why the depths cannot be terms of our loss, if anything stands in the way."""
     config = core.config
     layouts = {getattr(config, name, "zigzag") for name in ("linear_cp_layout", "attention_cp_layout")}
     changes_layout = is_hybrid(core) and config.context_parallel_size > 1 and len(layouts) > 1
+    is_trained = loss.mtp_weight != 0
     obstacles = {
-        "mtp_kl_loss_weight is set": getattr(config, "mtp_kl_loss_weight", 0),
-        "mtp_grad_scale_func is set": getattr(config, "mtp_grad_scale_func", None),
+        "mtp_kl_loss_weight is set": is_trained and getattr(config, "mtp_kl_loss_weight", None),
+        "mtp_grad_scale_func is set": is_trained and getattr(config, "mtp_grad_scale_func", None),
         "linear_cp_layout and attention_cp_layout differ": changes_layout,
         f"{type(core).__name__} has its own forward": not is_known_model(core),
     }
@@ -33,6 +34,8 @@ def obstacle_to_terms(core: LanguageModule) -> str | None:
 
 def with_depths(loss: Loss, core: LanguageModule) -> WithMultiTokenPrediction:
     config = core.config
-    weight = config.mtp_loss_scaling_factor * getattr(config, "mtp_ce_loss_weight", 1.0)
+    weight = loss.mtp_weight
+    if weight is None:
+        weight = config.mtp_loss_scaling_factor * getattr(config, "mtp_ce_loss_weight", 1.0)
     by_main_tokens = config.calculate_per_token_loss and getattr(config, "mtp_normalize_loss_by_main_tokens", False)
     return WithMultiTokenPrediction(loss, depths_of(core), weight, by_main_tokens)

@@ -10,7 +10,7 @@ the loss function returns   by default                       with ``calculate_pe
 ==========================  ===============================  ==================================
 """
 
-import warnings
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from nemo_distloss.distributed.groups import Groups, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch import with_boundary_count
+from nemo_distloss.megatron.uncounted import EqualCounts
 from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, groups_of
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
 
@@ -68,7 +69,7 @@ class Objective:
         self._groups: Groups | None = None  # those of the last micro-batch
         self._model = model
         self._with_depths: Loss | None = None  # set by a step driver that takes over multi-token prediction
-        self._warned = False
+        self.equal_counts = EqualCounts()
 
     @property
     def _formula(self) -> Loss:
@@ -84,14 +85,35 @@ class Objective:
         counts = sorted(self._formula.counts(batch).items())
         return {term: torch.as_tensor(count, device=device, dtype=torch.float64).detach() for term, count in counts}
 
+    def _megatron_takes_mtp_loss(self, config: TransformerConfig) -> bool:
+        return bool(getattr(config, "mtp_num_layers", None)) and self._with_depths is None
+
+    def _check_megatrons_mtp_weight(self, config: TransformerConfig) -> None:
+        weight = self.loss.mtp_weight
+        if self._megatron_takes_mtp_loss(config) and weight not in (None, config.mtp_loss_scaling_factor):
+            raise ValueError(
+                f"the mtp_weight of {type(self.loss).__name__} is {weight}, but here Megatron adds its own multi-token "
+                f"loss, with mtp_loss_scaling_factor={config.mtp_loss_scaling_factor}. Make the two equal."
+            )
+
+    def _check_megatrons_mtp_mean(self, tokens: Tensor, ranks: int, config: TransformerConfig) -> None:
+        """``tokens`` has this rank's count for each micro-batch."""
+        if not self._megatron_takes_mtp_loss(config) or config.calculate_per_token_loss:
+            return
+        rule = (
+            "here Megatron takes the multi-token loss itself, as a mean of means, so it needs calculate_per_token_loss "
+            "or micro-batches with equal numbers of unmasked tokens"
+        )
+        is_even = tokens * len(tokens) * ranks == self.tokens
+        check_values(is_even | (not config.mtp_loss_scaling_factor), rule, tokens.tolist)
+
     def _tokens(self, batch: Batch, config: TransformerConfig) -> Tensor:
         """The count that per-token mode is told.
 
         Our loss cancels it, but Megatron's auxiliary losses do not: an MoE layer expects to be divided by
         the positions that it routes, and Megatron's own multi-token loss by those of the mask that it was given.
         """
-        megatron_takes_mtp_loss = getattr(config, "mtp_num_layers", None) and self._with_depths is None
-        if megatron_takes_mtp_loss and self._mtp_is_masked and batch.get("loss_mask") is not None:
+        if self._megatron_takes_mtp_loss(config) and self._mtp_is_masked and batch.get("loss_mask") is not None:
             return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
         if MODELS_TAKE_PADDING and batch.get("padding_mask") is not None:
             return (batch["padding_mask"] == 0).sum(dtype=torch.float64)
@@ -116,9 +138,14 @@ class Objective:
         ours = torch.stack(rows).sum(0)
         group = batch.groups.dp_cp
         *totals, self.tokens = all_reduce(ours, group)
+        self._check_megatrons_mtp_mean(torch.stack(rows)[:, -1], size_of(group), config)
         self._step = _Step(
             dict(zip(terms, totals, strict=True)), len(rows), size_of(group), ours[:-1].clone(), len(rows)
         )
+
+    def forget_step(self) -> None:
+        """Drop the count of a step that was cut short."""
+        self._step = None
 
     def weight_in_backward(self, term: str, config: TransformerConfig) -> Tensor | None:
         """The gradient that the term's sum will get in the step that was just counted, if it gets one."""
@@ -160,12 +187,13 @@ class Objective:
     def loss_func(self, batch: Batch, output: Any, config: TransformerConfig | None = None) -> tuple[Any, ...]:
         """What the schedule needs for one micro-batch, ending in a report of ``{term: [sum, count]}``.
 
-        In a step that was not counted, the gradient is exact only with ``config.calculate_per_token_loss``
-        and one term. Otherwise one warning says so.
+        A step that was not counted needs ``config.calculate_per_token_loss`` and one term, or else micro-batches with
+        equal counts. Otherwise its backward pass raises. Such a step ends at ``reduce``, or when an optimizer steps.
         """
         step = self._step
         batch = self._micro_batch(batch)
         self._groups = batch.groups
+        self._check_megatrons_mtp_weight(config)
         with _forecasting(output, batch):
             sums, counts, report = self._evaluate(batch, output)
         per_token = getattr(config, "calculate_per_token_loss", False)
@@ -192,27 +220,25 @@ class Objective:
         single = len(sums) == 1
         of_tokens = term == self.loss._token_term
         dense = getattr(config, "num_moe_experts", None) is None  # an MoE layer takes the count to be tokens
-        exact = per_token and single and (dense or of_tokens)
-        if not exact and not self._warned and sums[term].requires_grad:
-            self._warned = True
-            warnings.warn(
-                f"{type(self.loss).__name__} trains on a mean of micro-batch means, which depends on the layout if "
-                "they hold different counts. Add the DistLoss callback (without NeMo: ForwardStep) to make it exact.",
-                stacklevel=2,
-            )
-        if exact or (single and of_tokens):
+        if not sums[term].requires_grad:  # in validation only the report matters
+            return (sums[term],)
+        if per_token and single and (dense or of_tokens):
             count = counts[term]
             rule = "without DistLoss or ForwardStep, a micro-batch's count must be a whole number"
-            if sums[term].requires_grad:  # in validation only the report matters
-                check_values((count - count.round()).abs() < 1e-6, rule, count.item)
+            check_values((count - count.round()).abs() < 1e-6, rule, count.item)
             return sums[term], count.round().int()
-        group = batch.groups.dp_cp
-        totals = all_reduce(torch.stack(list(counts.values())), group)
-        share = _share(sums, dict(zip(counts, totals, strict=True)))
-        if not per_token:
-            return (share * size_of(batch.groups.dp),)
         tokens = self._tokens(batch, config)
-        return share * all_reduce(tokens, group).to(share.dtype), tokens.int()
+        totals = all_reduce(torch.stack([*(counts[term] for term in sums), tokens]), batch.groups.dp_cp)
+        share = _share(sums, dict(zip(sums, totals[:-1], strict=True)))
+        share.register_hook(lambda _: self.equal_counts.check(totals if per_token else totals[:-1]))
+        if per_token:
+            return share * totals[-1].to(share.dtype), tokens.int()
+        if (
+            single and of_tokens
+        ):  # as NeMo's own reductions return it: a sum, and the count that the schedule divides by
+            count = counts[term].round().int()
+            return share * size_of(batch.groups.dp_cp) * count.clamp(min=1), count
+        return (share * size_of(batch.groups.dp),)
 
     def merge(self, reports: Sequence[Report]) -> Report:
         """The report of everything that these cover."""
@@ -229,6 +255,7 @@ class Objective:
 
     def reduce(self, reports: Sequence[Report]) -> Report:
         """Merge the reports of this rank's micro-batches, then of all DP and CP ranks, with one all-gather."""
+        self.equal_counts.end_step()
         ours = self.merge(reports)
         everyone = all_gather(torch.stack(list(ours.values()))[None], (self._groups or self._find_groups()).dp_cp)
         return {term: self._merge(term, parts) for term, parts in zip(ours, everyone.unbind(1), strict=True)}
@@ -239,10 +266,16 @@ class Objective:
         return _share(sums, {term: total[1] for term, total in totals.items()})
 
     def metrics(self, totals: Report) -> dict[str, float]:
-        """The loss, and everything else that it reports."""
-        means = {term: total[0] / as_divisor(total[1]) for term, total in totals.items()}
-        loss, *values = torch.stack([self.value(totals), *means.values()]).tolist()
-        return {**self._formula.report(dict(zip(means, values, strict=True))), "loss": loss}
+        """The loss, and everything else that it reports. A term that has no item has no mean, and is left out."""
+        loss, *means = torch.stack([self.value(totals), *(total[0] / total[1] for total in totals.values())]).tolist()
+        counts = torch.stack([total[1] for total in totals.values()]).tolist()
+        present = {term for term, count in zip(totals, counts, strict=True) if count}
+        reported = self._formula.report(
+            {term: mean if term in present else math.nan for term, mean in zip(totals, means, strict=True)}
+        )
+        if len(present) < len(totals):  # what the report derives from an absent term is NaN too
+            reported = {name: value for name, value in reported.items() if name in present or not math.isnan(value)}
+        return {**reported, "loss": loss}
 
 
 @contextmanager

@@ -10,15 +10,11 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor
 
-from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, Field, MicroBatch
+from nemo_distloss.losses.batch import Batch, MicroBatch, describes_packing
 from nemo_distloss.losses.sequences import boundaries_key, packed_boundaries
 from nemo_distloss.megatron.wrappers import forward_takes, is_hybrid
 
 _SEQUENCE_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "padding_mask")
-
-
-def describes_packing(key: str) -> bool:
-    return key.startswith(("cu_seqlens", "max_seqlen"))
 
 
 def _joined(boundaries: Tensor) -> Tensor:
@@ -39,22 +35,24 @@ def as_one_row(batch: MicroBatch) -> MicroBatch:
     if len(boundaries) != rows or boundaries[:, 0].any() or (boundaries.amax(1) != length).any():
         ends = boundaries.amax(1).tolist()
         raise ValueError(f"{key} must rise from 0 to {length} in each of the {rows} rows, got the ends {ends}")
+    batch = batch.without_undeclared()
     sequences = (boundaries.diff() > 0).sum(1)
     joined: dict[str, Any] = {"attention_mask": None, "tokens_per_sample": length, "rows_joined": rows}
     joined["sequences_in_rows"] = sequences.tolist()
     for name, value in batch.items():
-        if not isinstance(value, Tensor) or name == "attention_mask":
+        field = batch.field(name)
+        if not isinstance(value, Tensor) or field is None or name == "attention_mask":
             continue
-        field = batch.fields.get(name) or COMMON_FIELDS.get(name)
+        is_either = field.per == "token_or_sequence"
         if name.endswith("_argmin"):
             joined[name] = None
         elif describes_packing(name):
             joined[name] = _joined(value) if name.startswith("cu_seqlens") else value.max()[None]
-        elif value.shape[:2] == (rows, length) and (field or Field("token")).per == "token":
+        elif value.shape[:2] == (rows, length) and (field.per == "token" or is_either):
             joined[name] = value.flatten(0, 1)[None]
-        elif value.shape[:1] == (rows,) and (field.per == "sequence" if field else value.dim() == 1):
+        elif value.shape[:1] == (rows,) and (field.per == "sequence" or (is_either and value.dim() == 1)):
             joined[name] = value.repeat_interleave(sequences, dim=0)  # a row's value is that of its sequences
-        elif field is None and value.dim() == 2 and sequences.tolist() == [value.shape[1]] * len(value):
+        elif is_either and value.dim() == 2 and sequences.tolist() == [value.shape[1]] * len(value):
             joined[name] = value.flatten()[None]  # one for each sequence of each row
     return batch.updated(joined)
 

@@ -1,6 +1,7 @@
 """The callback that puts an exact loss, our kernels and the fused head into a NeMo 2 run."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
@@ -14,10 +15,13 @@ from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
 from nemo_distloss.megatron.head import FusedHead
-from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction
+from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction, testing_with
 from nemo_distloss.megatron.moe_metrics import moe_metrics
 from nemo_distloss.megatron.objective import Report
 from nemo_distloss.megatron.settings import check_step_settings
+from nemo_distloss.megatron.vocabulary import settle_vocabulary
+from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
 from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
@@ -31,17 +35,34 @@ def real_vocabulary(model: llm.GPTModel) -> Any:
     return getattr(model.config, "vocab_size", None) or getattr(getattr(model, "tokenizer", None), "vocab_size", None)
 
 
+def stage_of(step: MegatronStep) -> str:
+    """As NeMo names it in a model's ``training_loss_reduction`` and so on."""
+    if step.trainer.testing or step.trainer.predicting:
+        return "test" if step.trainer.testing else "predict"
+    return "validation" if step.forward_only else "training"
+
+
+def _stop_logging(trainer: nl.Trainer, names: set[str]) -> None:
+    """Lightning would repeat the last value of a metric that this step does not have."""
+    results = trainer._results
+    for key in [key for key, metric in results.items() if metric.meta.name in names]:
+        del results[key]
+    for name in names:
+        trainer.callback_metrics.pop(name, None)
+        trainer.logged_metrics.pop(name, None)
+
+
 @storable
 class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
     """Trains the model on ``loss`` with the gradient of one process, at any layout.
 
-    It counts each step's micro-batches before they run, logs what the loss reports, makes ``val_loss`` the
-    true mean over all validation steps, and stops the run at a loss that is not finite. The model's
+    It counts each step's micro-batches before they run, logs what the loss reports, makes ``val_loss`` and
+    ``test_loss`` the true means over all their steps, and stops the run at a loss that is not finite. The model's
     checkpoint keys and generation stay as they are.
 
     Args:
         loss: One of our reductions, or any ``losses.Loss``. ``None`` means our counterpart of the
-            model's own loss, with its settings. Validation gets a copy.
+            model's own loss, with its settings. Validation gets a copy, which serves ``trainer.test`` too.
         fused_head: ``"auto"`` fuses the output layer into the loss wherever that is right,
             and otherwise says why not. ``True`` raises instead, and ``False`` works from the logits.
         vocab_size: The real vocabulary. ``None`` means ``config.vocab_size``, else the tokenizer's.
@@ -68,7 +89,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
         self._reductions: dict[str, Reduction] = {}
-        self._validation_totals: Report = {}
+        self._totals: Report = {}  # of the validation or test that is running
+        self._testing = ExitStack()
         #: What the loss reported for the last training step, and for the last validation, on every rank.
         self.metrics: dict[str, float] = {}
         self.validation_metrics: dict[str, float] = {}
@@ -86,13 +108,17 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         else:
             training = counterpart(self.loss)
             validation = training.for_validation()
-        self._reductions = {"training": training, "validation": validation}
+        check_settings_agree(training.objective.loss, pl_module.config, trainer.datamodule)
+        self._reductions = {"training": training, "validation": validation, "test": validation}
         drop_last = validation.val_drop_last if self.val_drop_last is None else self.val_drop_last
-        if not drop_last:
-            change_loaders(strategy, partial(completed, strategy, validation.objective.loss))
+        modes = ["test"] if drop_last else ["test", "validation"]
+        change_loaders(strategy, partial(completed, strategy, validation.objective.loss, modes))
         self.groups = Groups.find()
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
+        size = self._head_for(pl_module).vocab_size
+        for core in filter(None, map(language_model, trainer.strategy.megatron_parallel)):
+            settle_vocabulary(core, size)  # for a model_log_probs that comes before the first step
         if getattr(pl_module.config, "num_moe_experts", None):
             for optimizer in trainer.optimizers:
                 prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
@@ -107,41 +133,63 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         return self._head
 
     def on_megatron_microbatches_start(self, step: MegatronStep) -> None:
-        trainer = step.trainer
-        if trainer.testing or trainer.predicting:  # the model takes its own loss, that of its MTP depths too
-            self._reductions["validation"].objective._with_depths = None
+        stage = stage_of(step)
+        if (reduction := self._reductions.get(stage)) is None:
             return
-        stage = "validation" if step.forward_only else "training"
-        reduction = self._reductions[stage]
-        set_loss_reduction(step.pipeline, stage, reduction)
-        DrivenStep(step, reduction, self._head_for(trainer.lightning_module), self.groups).start()
+        if stage != "test":
+            set_loss_reduction(step.pipeline, stage, reduction)
+        DrivenStep(step, reduction, self._head_for(step.trainer.lightning_module), self.groups).start()
 
     def on_train_batch_end(self, trainer: nl.Trainer, pl_module: pl.LightningModule, *_: object) -> None:
-        objective = self._reductions["training"].objective
-        totals = self._reductions["training"].totals
-        metrics = objective.metrics(totals) | {"tokens": objective.tokens.item()} if totals else {}
+        if (reduction := self._reductions.get("training")) is None:
+            return
+        objective = reduction.objective
+        earlier = self.metrics
+        metrics = objective.metrics(reduction.totals) | {"tokens": objective.tokens.item()} if reduction.totals else {}
         self.metrics = from_last_rank(metrics, self.groups.pp) | moe_metrics(list(trainer.strategy.megatron_parallel))
         # Lightning runs checkpoint callbacks last, so the damaged weights are never saved.
         if not all(math.isfinite(self.metrics.get(name, 0)) for name in _MUST_BE_FINITE):
             bad = (f"{name} = {value}" for name, value in self.metrics.items() if not math.isfinite(value))
             raise FloatingPointError(f"step {trainer.global_step - 1} is not finite: {', '.join(bad)}")
+        _stop_logging(trainer, earlier.keys() - self.metrics.keys())
         pl_module.log_dict({name: value for name, value in self.metrics.items() if name != "loss"}, batch_size=1)
 
+    def _add_step(self, stage: str) -> None:
+        reduction = self._reductions.get(stage)
+        if reduction is not None and reduction.totals:
+            self._totals = reduction.objective.merge([report for report in (self._totals, reduction.totals) if report])
+
+    def _log_means(self, stage: str, prefix: str, pl_module: pl.LightningModule) -> dict[str, float]:
+        """They are logged after the strategy's mean of step means, and so replace it."""
+        totals = self._totals
+        self._totals = {}
+        if (reduction := self._reductions.get(stage)) is None:
+            return {}
+        means = from_last_rank(reduction.objective.metrics(totals) if totals else {}, self.groups.pp)
+        metrics = {f"{prefix}_{name}": value for name, value in means.items()}
+        pl_module.log_dict(metrics)
+        return metrics
+
     def on_validation_epoch_start(self, *_: object) -> None:
-        self._validation_totals = {}
+        self._totals = {}
 
     def on_validation_batch_end(self, *_: object) -> None:
-        reduction = self._reductions["validation"]
-        if reduction.totals:
-            reports = [report for report in (self._validation_totals, reduction.totals) if report]
-            self._validation_totals = reduction.objective.merge(reports)
+        self._add_step("validation")
 
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        totals = self._validation_totals
-        metrics = self._reductions["validation"].objective.metrics(totals) if totals else {}
-        metrics = from_last_rank(metrics, self.groups.pp)
-        self.validation_metrics = {f"val_{name}": value for name, value in metrics.items()}
-        pl_module.log_dict(self.validation_metrics)  # logged later, so it replaces the strategy's mean of means
+        self.validation_metrics = self._log_means("validation", "val", pl_module)
+
+    def on_test_epoch_start(self, trainer: nl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._totals = {}
+        if "test" in self._reductions:
+            self._testing.enter_context(testing_with(trainer.strategy.megatron_parallel, self._reductions["test"]))
+
+    def on_test_batch_end(self, *_: object) -> None:
+        self._add_step("test")
+
+    def on_test_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._testing.close()
+        self._log_means("test", "test", pl_module)
 
 
 def loss_callback(trainer: nl.Trainer) -> DistLoss:

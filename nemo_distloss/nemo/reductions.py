@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import fiddle as fdl
 import torch
@@ -25,25 +25,10 @@ from nemo_distloss.losses import (
     RankingLoss,
 )
 from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.megatron.instances import kept_on
 from nemo_distloss.megatron.objective import Objective, Report
+from nemo_distloss.nemo.signatures import with_options_of
 from nemo_distloss.stored import storable
-
-_Init = TypeVar("_Init", bound=Callable[..., None])
-
-
-def _with_options_of(loss: type[Loss], *left_out: str) -> Callable[[_Init], _Init]:
-    """Show the loss's own options in place of ``**options``. NeMo's configs and command line read the signature."""
-
-    def decorate(init: _Init) -> _Init:
-        *named, _ = inspect.signature(init).parameters.values()
-        taken = {*left_out, *(parameter.name for parameter in named)}
-        options = [each for name, each in inspect.signature(loss.__init__).parameters.items() if name not in taken]
-        vars(init)["__signature__"] = inspect.Signature(
-            named + [each.replace(kind=each.KEYWORD_ONLY) for each in options]
-        )
-        return init
-
-    return decorate
 
 
 class _Objective(Objective):
@@ -69,6 +54,8 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
     def setup(self, batch: Batch, forward_module: nn.Module | None = None) -> None:
         super().setup(batch)
         self._config = getattr(forward_module, "config", None)
+        if forward_module is not None:  # which may make a new reduction for each micro-batch
+            self.objective.equal_counts = kept_on(forward_module, "equal_counts", self.objective.equal_counts)
 
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
         return self.objective.loss_func(batch, forward_out, self._config)
@@ -118,7 +105,7 @@ class MaskedTokenLossReduction(Reduction):
     With ``val_drop_last=False``, ``DistLoss`` completes the last validation batch instead of dropping it.
     """
 
-    @_with_options_of(MaskedTokenLoss)
+    @with_options_of(MaskedTokenLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(MaskedTokenLoss(**options), validation_step, val_drop_last)
 
@@ -147,7 +134,7 @@ class BERTLossReduction(Reduction):
 class DPOLossReduction(Reduction):
     """The DPO family; the keyword arguments and the batch are those of ``losses.PreferenceLoss``."""
 
-    @_with_options_of(PreferenceLoss)
+    @with_options_of(PreferenceLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(PreferenceLoss(**options), validation_step, val_drop_last)
 
@@ -156,7 +143,7 @@ class DPOLossReduction(Reduction):
 class PolicyLossReduction(Reduction):
     """PPO, GRPO and their kin; the keyword arguments and the batch are those of ``losses.PolicyLoss``."""
 
-    @_with_options_of(PolicyLoss)
+    @with_options_of(PolicyLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(PolicyLoss(**options), validation_step, val_drop_last)
 
@@ -165,7 +152,7 @@ class PolicyLossReduction(Reduction):
 class DistillationLossReduction(Reduction):
     """Distillation; the keyword arguments and the batch are those of ``losses.DistillationLoss``."""
 
-    @_with_options_of(DistillationLoss)
+    @with_options_of(DistillationLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(DistillationLoss(**options), validation_step, val_drop_last)
 
@@ -197,7 +184,7 @@ class _RankingReduction(Reduction):
 class HardNegativeRankingLoss(_RankingReduction):
     """Each query against its own positive and its own negatives; see ``losses.RankingLoss``."""
 
-    @_with_options_of(RankingLoss, "in_batch", "gather", "clamp_scores", "pool")
+    @with_options_of(RankingLoss, "in_batch", "gather", "clamp_scores", "pool")
     def __init__(
         self,
         validation_step: bool = False,
@@ -220,7 +207,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
     Either ``backprop_type`` gives the gradient of the single-process loss.
     """
 
-    @_with_options_of(RankingLoss, "in_batch", "gather")
+    @with_options_of(RankingLoss, "in_batch", "gather")
     def __init__(
         self,
         validation_step: bool = False,

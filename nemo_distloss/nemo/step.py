@@ -27,12 +27,13 @@ def batch_of(item: Item) -> Batch:
     return item[0] if isinstance(item, tuple) else item
 
 
-def _replaying(chunk: llm.GPTModel, whole: MicroBatch) -> AbstractContextManager[None]:
-    """NeMo's own data step and forward step would drop the batch's ``routed_experts``."""
-    if whole.get("routed_experts") is None:
+def _routing(chunk: llm.GPTModel, whole: MicroBatch) -> AbstractContextManager[None]:
+    """NeMo's own data step and forward step would drop what the batch tells the MoE layers."""
+    keys = [key for key in ("padding_mask", "routed_experts") if whole.get(key) is not None]
+    if "routed_experts" not in keys and not (keys and getattr(chunk.config, "num_moe_experts", None)):
         return nullcontext()
-    part = this_ranks_part(whole, whole.keys() & {"padding_mask", "routed_experts"})
-    return routing(language_model(chunk), part.get("padding_mask"), part["routed_experts"])
+    part = this_ranks_part(whole, keys)
+    return routing(language_model(chunk), part.get("padding_mask"), part.get("routed_experts"))
 
 
 class DrivenStep:
@@ -73,13 +74,13 @@ class DrivenStep:
         loss = self._reduction.objective.loss
         named = [key for key in (*loss.batch_keys, *loss.batch_fields) if whole.get(key) is not None]
         lost = this_ranks_part(self._driver.micro_batch(whole), [key for key in named if batch.get(key) is None])
-        return with_boundary_count(self._driver.micro_batch({**batch, **lost}), whole)
+        return with_boundary_count(lost.updated({**batch, **lost}), whole)
 
     def _run(self, items: Iterator[Item], chunk: llm.GPTModel) -> tuple[Any, Reduction]:
         item = next(items)
         copy = self._driver.micro_batch(batch_of(item))  # which the data step may change
         data = iter([(copy, *item[1:]) if isinstance(item, tuple) else copy])
-        with self._driver.head_on(chunk, copy.depth_heads), _replaying(chunk, copy):
+        with self._driver.head_on(chunk, copy.depth_heads), _routing(chunk, copy):
             output, reduction = self._nemo_forward_step(data, chunk)
         if chunk is self._last_chunk:
             reduction.batch = self._with_lost_keys(reduction.batch, batch_of(item))

@@ -1,6 +1,6 @@
-"""Completes the last validation batch with filler, because NeMo's sampler drops a partial one."""
+"""Completes a last, partial batch with filler, because NeMo would drop it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,8 @@ def _mask_without_filler(batch: Batch, of_real_samples: Batch | None) -> Tensor:
     return mask.masked_fill((mask != 0).flatten().cumsum(0).view_as(mask) > len(labels), 0)
 
 
-def _collate(collate: Callable[[list[Any]], Batch], loss: Loss, items: list[tuple[Any, bool]]) -> Batch:
+def collate_with_filler(collate: Callable[[list[Any]], Batch], loss: Loss, items: list[tuple[Any, bool]]) -> Batch:
+    """Each item is a sample and whether it is real. In filler, ``loss_mask`` and the loss's fields are padding."""
     batch = dict(collate([sample for sample, _ in items]))
     real = torch.tensor([is_real for _, is_real in items])
     mask = batch.get("loss_mask")
@@ -63,14 +64,16 @@ def _collate(collate: Callable[[list[Any]], Batch], loss: Loss, items: list[tupl
     return batch | {"sample_mask": real}
 
 
-def completed(strategy: MegatronStrategy, loss: Loss, loader: WrappedDataLoader) -> WrappedDataLoader:
-    """A validation loader over whole global batches. In filler, ``loss_mask`` and the loss's fields are padding."""
-    if getattr(loader, "mode", None) != "validation":
+def completed(
+    strategy: MegatronStrategy, loss: Loss, modes: Collection[str], loader: WrappedDataLoader
+) -> WrappedDataLoader:
+    """A loader of one of these modes, over whole global batches."""
+    if getattr(loader, "mode", None) not in modes:
         return loader
     return WrappedDataLoader(
         mode=loader.mode,
         dataset=Completed(loader.dataset, strategy.data_sampler.global_batch_size),
-        collate_fn=partial(_collate, loader.collate_fn, loss),
+        collate_fn=partial(collate_with_filler, loader.collate_fn, loss),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,
         persistent_workers=loader.persistent_workers,

@@ -19,7 +19,7 @@ from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.plan import spans
 from nemo_distloss.vocab.projection import Gradients
 from nemo_distloss.vocab.row_op import Fields, join_fields, map_fields
-from nemo_distloss.vocab.schedules import HeadCall, Inputs, input_grads, new_weight_grad
+from nemo_distloss.vocab.schedules import HeadCall, Inputs, input_grads, new_weight_grad, past_the_sink
 
 _FP16_PEAK = 2.0**14  # for the logits' gradient: a quarter of the largest fp16 number
 
@@ -153,10 +153,13 @@ class _HandOver(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, scale: Tensor) -> Any:
         call = ctx.call
-        early = ctx.early
-        ctx.early = None
         *saved, factors = ctx.saved_tensors
         inputs = Inputs(*saved)
+        if aside := past_the_sink(call, ctx.needs_input_grad):  # the early gradients wait for the pass that trains
+            call, needed = aside
+            return *input_grads(call, inputs, needed, call.op.scaled(factors, scale), None), scale, None, None, None
+        early = ctx.early
+        ctx.early = None
         was_added = call.sink is not None and call.sink.reach_backward()
         if was_added and call.sink.came_true(early.foreseen, scale):
             grads: Sequence[Tensor | None] = early.hidden, None, early.bias

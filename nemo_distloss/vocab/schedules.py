@@ -5,8 +5,8 @@ Both write each part of the weight's gradient once, so neither needs an fp32 cop
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ class GradientSink(Protocol):
 
     def adding_ahead(self) -> AbstractContextManager[None]:
         """In this block forward adds to the buffer, so a backward pass must follow."""
+
+    def weight_grad_is(self) -> Literal["accumulated", "returned", "unused"]:
+        """In the backward pass that is running. Under ``autograd.grad`` it is never accumulated."""
 
     def reach_backward(self) -> bool:
         """Backward has come to the head. Returns whether the buffer still holds what forward added."""
@@ -70,6 +73,13 @@ class HeadCall:
             self.op.write_grad(tile, slice(first_row + block.start, first_row + block.stop), slab, factors[block])
 
         return write_grad
+
+
+def past_the_sink(call: HeadCall, needed: tuple[bool, ...]) -> tuple[HeadCall, tuple[bool, ...]] | None:
+    """The call and the needed gradients for a backward pass that must leave the sink as it is, if this is one."""
+    if call.sink is None or (use := call.sink.weight_grad_is()) == "accumulated":
+        return None
+    return replace(call, sink=None), (needed[0], use == "returned", needed[2])
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
@@ -134,10 +144,11 @@ class _OnHidden(torch.autograd.Function):
         # ``data`` hides the overwriting from autograd, so that a second backward can run, and recompute.
         logits = logits.data if ctx.has_logits else None
         ctx.has_logits = False
+        call, needed = past_the_sink(call, ctx.needs_input_grad) or (call, ctx.needs_input_grad)
         if call.sink is not None:
             call.sink.reach_backward()
         factors = call.op.factors(saved, slice(0, len(saved)), grads)
-        return *input_grads(call, Inputs(hidden, weight, bias), ctx.needs_input_grad, factors, logits), None
+        return *input_grads(call, Inputs(hidden, weight, bias), needed, factors, logits), None
 
 
 def run_on_hidden(call: HeadCall, inputs: Inputs) -> Fields:

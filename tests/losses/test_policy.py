@@ -242,3 +242,17 @@ def test_bad_input_to_the_formulas():
         kl_estimates(values, values[:, 0])
     with pytest.raises(ValueError, match="cap must be positive"):
         kl_estimates(values, values, cap=-1)
+
+
+@pytest.mark.parametrize("reference", [-0.1, -9.0])
+@pytest.mark.parametrize("cap", [None, 1.5])
+def test_k1_is_reported_and_pulls_as_k2_does(reference, cap):
+    inputs, log_probs, _, batch = rollouts()
+    mask, ref = batch["loss_mask"], torch.full_like(log_probs, reference).detach()
+    batch |= {"advantages": torch.zeros(6), "ref_log_probs": ref}
+    loss = PolicyLoss(kl_weight=0.5, kl_kind="k1", kl_cap=cap, temperature=0.7)
+    found = means(loss, batch, dl.Head.from_hidden(*inputs, chunk_size=4))
+    k1 = dense.kl_estimates(log_probs, ref, "k1", cap)[mask].mean()
+    k2 = ((log_probs - ref).square() / 2 * ((log_probs - ref).abs() <= (cap or math.inf)))[mask].mean()
+    assert_same(found["policy_loss"], 0.5 * (k1.detach() + k2 - k2.detach()), inputs)
+    assert_near(found["kl"], k1, 1e-10)

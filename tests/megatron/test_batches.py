@@ -188,6 +188,9 @@ def routing_padding():
     batch = text(2) | {"padding_mask": torch.zeros(2, LENGTH, dtype=torch.bool)}
     with pytest.warns(UserWarning, match="takes no padding_mask"):
         trained_on([batch], num_moe_experts=4, build=partial(gpt, ours=False))
+    batch["padding_mask"][0, -3:] = True
+    with pytest.raises(ValueError, match=r"would count padding .* Use moe_spec.* got 3 padded"):
+        trained_on([batch], num_moe_experts=4, moe_aux_loss_coeff=0.1, build=partial(gpt, ours=False))
 
 
 @pytest.mark.skipif(RELEASE >= (0, 16), reason="the layer takes the mask")
@@ -221,6 +224,7 @@ def test_a_loss_for_each_dataset(megatron_ranks, batches, boundaries, ids, layou
     for name, number in {"web": 0, "code": 2}.items():
         expected = losses[(ids.flatten() == number) & text(4)["loss_mask"].flatten()].mean()
         assert results[0].metrics[f"lm_loss/{name}"] == pytest.approx(expected.item(), 1e-5)
+    assert "lm_loss/unused" not in results[0].metrics
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,22 @@
 
 import weakref
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
 
-from tests.megatron.harness import LENGTH, VOCABULARY, gpt_in_ddp, run_schedule, text
+from tests.megatron.harness import (
+    LENGTH,
+    VOCABULARY,
+    dense_mean,
+    gpt_in_ddp,
+    micro_batches,
+    run_schedule,
+    sequences_of,
+    text,
+    trained_on,
+)
 
 # isort: split
 from megatron.core import parallel_state
@@ -60,17 +71,41 @@ def slicing():
     values = text(2) | dict.fromkeys(("bonus", "ref_log_probs", "rewards"), square) | {"short": square[:, :3]}
 
     def widths(**fields):
-        part = this_ranks_part(MicroBatch(values, fields=fields))
+        part = this_ranks_part(MicroBatch(values, fields=dict.fromkeys(("bonus", "short"), Field("batch")) | fields))
         return [part[key].shape[1] for key in ("bonus", "ref_log_probs", "rewards", "short")]
 
-    assert widths() == [LENGTH // 2, LENGTH, LENGTH // 2, 3]  # as a loss with only batch_keys has always had them
-    assert widths(ref_log_probs=Field("token"), rewards=Field("sequence")) == [LENGTH // 2, LENGTH // 2, LENGTH, 3]
+    assert widths(ref_log_probs=Field("token"), rewards=Field("sequence")) == [LENGTH, LENGTH // 2, LENGTH, 3]
+    for read in (MicroBatch.__getitem__, MicroBatch.get):
+        with pytest.raises(ValueError, match="'short' needs a layout"):
+            read(this_ranks_part(MicroBatch(values)), "short")
     with pytest.raises(ValueError, match=r"'short' is per token, so its shape must begin with \(2, 16\), got \(2, 3\)"):
         widths(short=Field("token"))
 
 
-def test_a_declaration_decides_and_otherwise_the_shape(megatron_ranks):
+def test_only_a_declaration_decides_what_is_sliced(megatron_ranks):
     megatron_ranks(2, slicing)
+
+
+class OnlyNamed(Rewarded):
+    batch_keys = ("labels", "loss_mask", "rewards")
+    batch_fields: ClassVar = {"ref_log_probs": Field("token")}
+
+
+def undeclared(batch=BATCH, **layout):
+    with pytest.raises(ValueError, match=r"'rewards' needs a layout.*batch_fields"):
+        trained_on(micro_batches(batch), OnlyNamed(), **layout)
+
+
+def test_a_key_without_a_field_is_refused_wherever_a_batch_is_sliced_or_packed(megatron_ranks):
+    megatron_ranks(2, undeclared, cp=2)
+    megatron_ranks(1, undeclared, BATCH | {"cu_seqlens": torch.tensor([0, 4, LENGTH]).repeat(8, 1)})
+    results = megatron_ranks(1, one_step, OnlyNamed())
+    assert_exact(results, lambda weights: dense_rewarded(logits_of(weights), BATCH)[0])
+
+
+def test_a_key_that_nothing_reads_needs_no_field(megatron_ranks):
+    results = megatron_ranks(2, trained_on, micro_batches(BATCH), cp=2)
+    assert_exact(results, lambda weights: dense_mean(weights, sequences_of(BATCH)))
 
 
 def broadcasting():

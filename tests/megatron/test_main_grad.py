@@ -266,3 +266,33 @@ def cost_at_llama_3s_size(length, rows):
 @pytest.mark.parametrize("shape", [{"length": 8192, "rows": 1}, {"length": 8192, "rows": 10}], ids=layout_id)
 def test_the_step_driver_needs_three_products_and_under_a_gib(megatron_ranks, shape):
     megatron_ranks(1, cost_at_llama_3s_size, **shape)
+
+
+def after_autograd_grad(head, of_weight, tied):
+    """As a program that logs each loss's gradient norm does."""
+    core, model = gpt_in_ddp(tied=tied)
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=4, **head)
+    weight = core.shared_embedding_or_output_weight() if tied else core.output_layer.weight
+    target = weight if of_weight else core.decoder.final_layernorm.weight
+    found = []
+
+    def forward_step(*arguments):
+        output, loss_func = step(*arguments)
+
+        def probing(output):
+            loss, *rest = loss_func(output)
+            found.extend(torch.autograd.grad(loss / 4, target, retain_graph=True))
+            return loss, *rest
+
+        return output, probing
+
+    reports = run_schedule(forward_step, model, iter(micro_batches()), 4, 2)
+    assert_near(sum(found), target.main_grad, 1e-5)
+    loss = step.objective.metrics(step.objective.reduce(reports))["loss"]
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
+
+
+@pytest.mark.parametrize("head", SCHEDULES.values(), ids=SCHEDULES)
+@pytest.mark.parametrize(("of_weight", "tied"), [(False, False), (True, False), (True, True)])
+def test_autograd_grad_returns_the_gradient_and_leaves_main_grad_alone(megatron_ranks, head, of_weight, tied):
+    assert max(errors(megatron_ranks(1, after_autograd_grad, head, of_weight, tied), token_mean)) < 1e-5

@@ -22,8 +22,9 @@ from tests.megatron.harness import (
 )
 
 # isort: split
+from nemo_distloss.losses import DistillationLoss, PolicyLoss, PreferenceLoss
 from nemo_distloss.losses.multi_token import later_targets
-from nemo_distloss.megatron import ForwardStep, FusedHead
+from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
 from tests import dense, dense_models
 from tests.parity import assert_exact, layout_id, whole
 from tests.schedules import SCHEDULES
@@ -69,6 +70,48 @@ def assert_matches(results, sequences):
 def test_the_gradient_is_exact(megatron_ranks, layout, step):
     results = megatron_ranks(2, trained_on, micro_batches(text(8)), step=step, **MTP, **layout)[::-1]
     assert_matches(results, sequences_of(text(8)))
+
+
+def test_advantages_of_0_give_no_gradient(megatron_ranks):
+    batches = micro_batches(text(8) | {"advantages": torch.zeros(8)})
+    results = megatron_ranks(2, trained_on, batches, PolicyLoss(), ddp={"overlap_grad_reduce": True}, **MTP)
+    assert not any(grad.any() for grad in whole(results, "grads").values())
+    assert results[0].loss == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (PolicyLoss, {"advantages": torch.linspace(-1, 1, 8)}),
+        (PreferenceLoss, {"ref_log_probs": -torch.arange(8.0)}),
+        (DistillationLoss, {"teacher_logits": torch.arange(8 * 16 * VOCABULARY).view(8, 16, -1).sin()}),
+    ],
+    ids=["policy", "preference", "distillation"],
+)
+def test_only_an_alignment_losss_own_option_trains_the_depths(megatron_ranks, kind, fields):
+    plain, asked = (
+        megatron_ranks(1, trained_on, micro_batches(text(8) | fields), loss, **MTP)
+        for loss in (kind(), kind(mtp_weight=0.2))
+    )
+    before = whole(plain, "grads")
+    assert not any(grad.any() for key, grad in before.items() if key.startswith("mtp."))
+    weights = {key: dense.leaf(value) for key, value in whole(asked, "weights").items()}
+    added = 0.1 * depth_means(weights, sequences_of(text(8)))[0].sum()
+    assert asked[0].loss - plain[0].loss == pytest.approx(added.item(), 1e-4)
+    expected = torch.autograd.grad(added, list(weights.values()), materialize_grads=True)
+    after = whole(asked, "grads")
+    for key, grad in zip(weights, expected, strict=True):
+        torch.testing.assert_close(after[key] - before[key], grad, atol=1e-5, rtol=1e-3)
+
+
+def policy_without_a_driver():
+    core, _ = gpt_in_ddp(**MTP)
+    with pytest.raises(ValueError, match=r"mtp_weight of PolicyLoss is 0\.0, but here Megatron adds its own"):
+        Objective(PolicyLoss()).loss_func(text(2) | {"advantages": torch.ones(2)}, torch.ones(2, 16), core.config)
+
+
+def test_megatrons_own_loss_never_joins_a_policy_loss(megatron_ranks):
+    megatron_ranks(1, policy_without_a_driver)
 
 
 def per_token_losses(model, batch):
@@ -135,6 +178,8 @@ def left_to_megatron(**settings):
         with pytest.raises(ValueError, match="keeps Megatron's own loss"):
             run_schedule(ForwardStep(fused_head=True, num_microbatches=1), model, iter([batch]), 1, 2)
         assert "mtp_1_loss" not in run_schedule(ForwardStep(num_microbatches=1), model, iter([batch]), 1, 2)[0]
+        with pytest.raises(ValueError, match="as a mean of means, so it needs calculate_per_token_loss"):
+            ForwardStep(num_microbatches=2)(iter(micro_batches(text(4))), model)
     else:
         with FusedHead(VOCABULARY).on(model):
             head = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])

@@ -35,8 +35,9 @@ def hand_world_to_lightning():
     rank, size = dist.get_rank(), dist.get_world_size()
     leave_world()
     destroy_num_microbatches_calculator()
-    if "__getattr__" in vars(llm.GPTModel):  # NeMo leaves this on the class, where it sends a subclass round in circles
-        del llm.GPTModel.__getattr__
+    for kind in (llm.GPTModel, *llm.GPTModel.__subclasses__()):
+        if "__getattr__" in vars(kind):  # NeMo leaves this on the class, where it sends a subclass round in circles
+            del kind.__getattr__
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]))
     return size
 
@@ -65,6 +66,9 @@ class Data(pl.LightningDataModule):
 
     def val_dataloader(self):
         return WrappedDataLoader("validation", dataset=self.held_out, collate_fn=self.collate)
+
+    def test_dataloader(self):
+        return WrappedDataLoader("test", dataset=self.held_out, collate_fn=self.collate)
 
 
 class Probe(pl.Callback):

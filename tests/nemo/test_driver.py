@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from nemo.collections.llm.gpt.model.base import gpt_data_step
@@ -11,7 +12,7 @@ from nemo_distloss.losses import BlendLoss
 from nemo_distloss.nemo.step import data_step
 from tests.megatron.harness import dense_mean, sequences_of
 from tests.megatron.test_multi_token import MTP, depth_means
-from tests.nemo.harness import run, text_samples
+from tests.nemo.harness import one_step, run, text_samples
 from tests.nemo.test_gpt import distloss, logits_of
 from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
 from tests.parity import assert_exact, layout_id, whole
@@ -56,3 +57,25 @@ def test_multi_token_prediction_and_a_blend(megatron_ranks):
     for name, value in expected.items():
         assert results[0].logged[name] == pytest.approx(value.item(), 1e-5)
         assert results[0].logged[f"val_{name}"] == pytest.approx(value.item(), 1e-5)
+
+
+class Logged(pl.loggers.CSVLogger):
+    def log_metrics(self, metrics, step=None):
+        self.rows = [*getattr(self, "rows", []), metrics]
+
+
+def with_a_dataset_that_comes_and_goes():
+    def logging_two_steps(trainer, *_, **__):
+        trainer.loggers = [Logged(".")]
+        trainer.log_every_n_steps = 1
+        trainer.fit_loop.epoch_loop.max_steps = 2
+        trainer.datamodule.samples = samples + [sample | {"dataset_id": torch.tensor(0)} for sample in samples]
+
+    samples = rows_of(default_collate(text_samples()) | {"dataset_id": torch.arange(8) % 2})
+    callbacks = [*distloss(BlendLoss(datasets=3)), pl.callbacks.LambdaCallback(setup=logging_two_steps)]
+    return one_step(lambda: callbacks, samples=samples, after=lambda model: model.trainer.logger.rows).extra
+
+
+def test_a_dataset_is_not_logged_for_a_step_that_lacks_it(megatron_ranks):
+    (rows,) = megatron_ranks(1, with_a_dataset_that_comes_and_goes)
+    assert [sorted(name for name in row if "/" in name) for row in rows] == [["lm_loss/0", "lm_loss/1"], ["lm_loss/0"]]

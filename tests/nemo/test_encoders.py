@@ -1,5 +1,6 @@
 import importlib.util
 import sys
+from contextlib import nullcontext
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -11,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer.enums import AttnMaskType
 from nemo.collections import llm
 from nemo.collections.llm.bert import loss as stock
+from nemo.lightning import MegatronStrategy
 from torch.utils.data import default_collate
 
 import nemo_distloss as dl
@@ -266,3 +268,21 @@ def sliced_pooling():
 
 def test_pooling_one_slice_is_refused(megatron_ranks):
     megatron_ranks(2, sliced_pooling)
+
+
+@pytest.mark.parametrize(
+    ("options", "negatives_in_data", "message"),
+    [
+        ({}, 4, "num_hard_negatives=1, but model.config has num_hard_negatives=4"),
+        ({"num_hard_negatives": 4}, 2, "num_hard_negatives=4, but data.dataset_kwargs has num_hard_negatives=2"),
+        ({"num_hard_negatives": 4, "scale": 20}, 4, "scale=20, but model.config has ce_loss_scale=50"),
+        ({"num_hard_negatives": 4}, 4, None),
+    ],
+)
+def test_a_ranking_loss_must_agree_with_the_model_and_the_data(options, negatives_in_data, message):
+    callback = dl.DistLoss(dl.HardNegativeRankingLoss(**options))
+    data = SimpleNamespace(dataset_kwargs={"num_hard_negatives": negatives_in_data})
+    trainer = SimpleNamespace(strategy=MegatronStrategy(), datamodule=data)
+    with pytest.raises(ValueError, match=message) if message else nullcontext():
+        callback.setup(trainer, SimpleNamespace(config=llm.Llama32EmbeddingConfig1B(apply_rope_fusion=False)), "fit")
+        assert callback.formula.num_hard_negatives == 4

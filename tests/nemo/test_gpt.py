@@ -3,6 +3,7 @@
 import logging
 import math
 from functools import partial
+from typing import ClassVar
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.utils.data import default_collate
 
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, MaskedTokenLossReduction
-from nemo_distloss.losses import Loss, MaskedTokenLoss
+from nemo_distloss.losses import Field, Loss, MaskedTokenLoss
 from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.lora import LoRA
 from tests import dense, dense_models
@@ -123,22 +124,65 @@ class OwnLossModel(llm.GPTModel):
         return self._training_loss_reduction
 
 
-def without_callback(per_token):
-    with pytest.warns(Warning) as caught:  # noqa: PT030
-        result = one_step(
-            list,
-            partial(llama, OwnLossModel),
-            calculate_per_token_loss=per_token,
-            vocab_size=VOCABULARY,
-            cross_entropy_loss_fusion=False,
-        )
-    assert sum("mean of micro-batch means" in str(warning.message) for warning in caught) == (not per_token)
-    return result
+def selected_before_the_trainer_starts(**settings):
+    model = llama(**settings)
+    model._training_loss_reduction = MaskedTokenLossReduction()
+    return model
 
 
-@pytest.mark.parametrize("per_token", [True, False])
-def test_without_the_callback_it_is_exact_or_warns_once(megatron_ranks, per_token):
-    assert (errors(megatron_ranks(2, without_callback, per_token), token_mean)[1] < 1e-5) == per_token
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        ({"dp": 2}, partial(llama, OwnLossModel)),
+        ({"tp": 2, **PER_TOKEN}, partial(llama, OwnLossModel)),
+        ({"pp": 2, "vp": 2}, partial(llama, OwnLossModel)),
+        ({"dp": 2, "sampler": "batch"}, selected_before_the_trainer_starts),
+    ],
+    ids=["dp", "tp", "virtual stages", "set beforehand"],
+)
+def test_a_reduction_is_exact_without_the_callback(megatron_ranks, layout, model):
+    assert_exact(run(megatron_ranks, layout, list, model=model), token_mean)
+
+
+class ForgetfulModel(llm.GPTModel):
+    """It never holds its reduction, so nothing can be learnt of that before a step."""
+
+    @property
+    def training_loss_reduction(self):
+        return MaskedTokenLossReduction()
+
+
+def forgetful(samples=None):
+    settings = {"vocab_size": VOCABULARY, "cross_entropy_loss_fusion": False}
+    if samples is not None:
+        return one_step(list, partial(llama, ForgetfulModel), samples, **settings)
+    with pytest.raises(ValueError, match=r"Add trainer\.callbacks\+=distloss"):
+        one_step(list, partial(llama, ForgetfulModel), **settings)
+
+
+def test_a_reduction_that_cannot_count_needs_equal_counts(megatron_ranks):
+    megatron_ranks(1, forgetful)
+    samples = [sample | {"loss_mask": torch.ones(LENGTH)} for sample in text_samples()]
+    assert_exact(megatron_ranks(2, forgetful, samples), partial(token_mean, samples=samples))
+
+
+class TestedModel(llm.GPTModel):
+    __test__ = False
+
+    def test_step(self, batch, *_):
+        return self.forward_step(batch)
+
+
+def on_the_test_set(model):
+    return model.trainer.test(model, model.trainer.datamodule, verbose=False)[0]
+
+
+def test_trainer_test_gives_the_mean_of_our_loss_over_every_sample(megatron_ranks):
+    options = {"model": partial(llama, TestedModel), "held_out": text_samples(13), "after": on_the_test_set}
+    results = run(megatron_ranks, {"dp": 2}, smoothed_per_sequence, **options)
+    weights, counted = whole(results, "weights"), [s for s in text_samples(13) if s["loss_mask"].any()]
+    expected = sum(token_mean(weights, [s], label_smoothing=0.1, z_loss=0.01) for s in counted) / len(counted)
+    assert results[0].extra["test_loss"] == pytest.approx(expected.item(), 1e-5)
 
 
 class PerSequenceModel(OwnLossModel):
@@ -234,7 +278,7 @@ def test_the_model_is_left_as_it_was(megatron_ranks):
 class Advantage(Loss):
     """Reads a key for each token and one for each sequence, neither of which NeMo's data step keeps."""
 
-    batch_keys = ("labels", "loss_mask", "bonus", "advantage")
+    batch_fields: ClassVar = {"bonus": Field("token"), "advantage": Field("sequence")}
 
     def counts(self, batch):
         return {"policy": batch["loss_mask"].sum()}

@@ -11,7 +11,7 @@ from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.specs import moe_layers
 from tests import dense_models
 from tests.dense import assert_near
-from tests.nemo.harness import llama, one_step, run, text_samples
+from tests.nemo.harness import llama, run, text_samples
 from tests.nemo.test_gpt import PER_TOKEN, SHARDED, PerSequenceModel, distloss, token_mean
 from tests.parity import copies, errors, layout_id, whole
 
@@ -106,13 +106,22 @@ def test_choices_are_replayed_under_nemos_own_steps(megatron_ranks):
     assert [logged[f"moe/load_{expert}"] for expert in range(4)] == [0.5, 0.25, 0, 0.25]
 
 
-def counting_sequences():
-    with pytest.warns(UserWarning, match="Add the DistLoss callback"):
-        one_step(list, partial(llama, PerSequenceModel), cross_entropy_loss_fusion=False, **EXPERTS, **PER_TOKEN)
+def test_without_the_callback_a_count_of_sequences_does_not_inflate_the_balance_loss(megatron_ranks):
+    settings = {**EXPERTS, **PER_TOKEN}
+    alone = run(megatron_ranks, settings, list, partial(llama, PerSequenceModel))
+    driven = run(megatron_ranks, settings, distloss, partial(llama, PerSequenceModel))
+    torch.testing.assert_close(whole(alone, "grads"), whole(driven, "grads"))
 
 
-def test_without_the_callback_a_count_that_is_not_of_tokens_warns(megatron_ranks):
-    megatron_ranks(1, counting_sequences)
+def test_padding_is_not_routed_under_nemos_own_steps(megatron_ranks):
+    padding = torch.arange(16) >= 8
+    grads = []
+    for token in (0, 5):
+        samples = [sample | {"padding_mask": padding} for sample in text_samples()]
+        for sample in samples:
+            sample.update(tokens=sample["tokens"].masked_fill(padding, token), loss_mask=sample["loss_mask"] * ~padding)
+        grads.append(whole(run(megatron_ranks, EXPERTS | {"mbs": 2}, distloss, samples=samples), "grads"))
+    torch.testing.assert_close(*grads)
 
 
 def optimizer_state(model):

@@ -100,7 +100,7 @@ def train(
         found.then = then and then(context.model, record)
 
     callbacks.register("on_train_end", on_train_end)
-    step = bridge.gpt_step.forward_step if stock else ForwardStep(loss, vocab_size=VOCABULARY, fused_head=True)
+    step = bridge.gpt_step.forward_step if stock else ForwardStep(loss, fused_head=True)
     with printing() as printed, mock.patch.object(dist, "new_subgroups_by_enumeration", on_gloo):
         (bridge.finetune if tunes else bridge.pretrain)(run, step, callbacks=callbacks)
     return SimpleNamespace(steps=record.steps, seen=loss.seen, printed=printed.getvalue(), **vars(found))
@@ -184,7 +184,7 @@ def test_pretraining_agrees_with_one_rank(megatron_ranks, corpus, pretrained, la
 
 def log_probs_of_some_text(model, record):
     return SimpleNamespace(
-        log_probs=torch.cat(model_log_probs(model, micro_batches(text(8)), vocab_size=VOCABULARY)),
+        log_probs=torch.cat(model_log_probs(model, micro_batches(text(8)))),
         weights=record.copies(),
     )
 

@@ -1,5 +1,6 @@
 """``ForwardStep()`` in Megatron-LM's own ``pretrain``."""
 
+import math
 import os
 import re
 import subprocess
@@ -76,7 +77,7 @@ def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, s
             model.transformer.batch_p2p_comm = model.transformer.overlap_p2p_comm = False
             config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
             set_run_config(config)
-            step = ForwardStep(loss, vocab_size=VOCABULARY, fused_head=True)
+            step = ForwardStep(loss, fused_head=True)
             pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks, **options)
         flops = get_train_state().num_floating_point_operations_so_far
     finally:
@@ -160,6 +161,39 @@ def test_a_loss_for_each_dataset(megatron_ranks, corpus):
             assert step[0].logged[f"lm loss/{name}"] == pytest.approx(expected.item(), 1e-5)
         assert "lm loss/unused" not in step[0].logged
     assert "lm loss/short PPL" in results[-1].printed
+
+
+class WithAMaximum(BlendLoss):
+    maxima = ("largest_label",)
+
+    def counts(self, batch):
+        return super().counts(batch) | {"largest_label": 1}
+
+    def terms(self, batch, output):
+        return super().terms(batch, output) | {"largest_label": batch["labels"][:, 0].max()}
+
+
+def test_the_logs_have_true_maxima_and_true_means_of_rare_datasets(megatron_ranks, corpus):
+    flags = f"--data-path 1 {corpus[0]} 15 {corpus[1]} --log-interval {STEPS}"
+    results = megatron_ranks(2, train, corpus, flags, WithAMaximum(datasets=["rare", "usual", "unused"]))
+    logged = [step[0].logged for step in by_step(results)]
+    labels = torch.stack([sample["labels"][0] for sample in results[0].samples]).view(STEPS, -1)
+    assert [step["largest_label"] for step in logged] == labels.amax(1).tolist()
+    rare = [step["lm loss/rare"] for step in logged if "lm loss/rare" in step]
+    assert 0 < len(rare) < STEPS
+    line = re.findall(r".*consumed samples.*", results[-1].printed)[-1]
+    console = {key: float(value) for key, value in re.findall(r"([\w /]+): (\d\S+) \|", line.replace("| ", "|"))}
+    assert console["lm loss/rare"] == pytest.approx(sum(rare) / len(rare), 1e-5)
+    assert console["lm loss"] == pytest.approx(sum(step["lm loss"] for step in logged) / STEPS, 1e-5)
+    assert console["largest_label"] == labels.max()
+    assert "unused" not in results[-1].printed.rpartition("training ...")[2]
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_bare_step_starts_at_the_log_of_the_vocabulary(megatron_ranks, corpus, tp):
+    flags = f"--tensor-model-parallel-size {tp} --make-vocab-size-divisible-by 128"
+    results = megatron_ranks(tp, train, corpus, flags, sets_weights=False)
+    assert results[0].steps[0].loss == pytest.approx(math.log(VOCABULARY), 0.02)
 
 
 def first_two(ranks):

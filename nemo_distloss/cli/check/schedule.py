@@ -33,6 +33,7 @@ from nemo_distloss.losses import Loss
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import FusedHead
 from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
+from nemo_distloss.megatron.uncounted import EqualCounts
 from nemo_distloss.megatron.weights import initialise, pieces
 from nemo_distloss.models.specs import gpt_block
 from nemo_distloss.nemo.reductions import Reduction, counterpart
@@ -50,6 +51,13 @@ def _load(path: str) -> Any:
     if not isinstance(loss, kinds):
         raise ValueError(f"--loss must be the import path of a MegatronLossReduction or a Loss, and {path} is {loss!r}")
     return counterpart(loss) if isinstance(loss, Loss) else loss
+
+
+class _Unguarded(EqualCounts):
+    """Lets a step run that training would refuse, to show how far off it is."""
+
+    def check(self, counts: Tensor) -> None:
+        pass
 
 
 class _Trial:
@@ -98,6 +106,8 @@ class _Trial:
         wholes = [{key: value[rows] for key, value in self._batch(even).items()} for rows in ours]
         batches = [this_ranks_part(MicroBatch(whole, groups)) for whole in wholes]
         counted = self.callback and isinstance(loss, Reduction)
+        if isinstance(loss, Reduction):
+            loss.objective.equal_counts = _Unguarded()
         if counted and model.module.post_process:
             loss.objective.count(batches, model.config)
 

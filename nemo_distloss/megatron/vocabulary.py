@@ -1,0 +1,28 @@
+"""Finds how many columns of a model's output layer are tokens. The others pad it for TP, and are in no softmax."""
+
+import sys
+
+from megatron.core.models.common.language_module.language_module import LanguageModule
+
+from nemo_distloss.megatron.instances import kept_on
+
+
+def _of_the_stack(core: LanguageModule) -> int:
+    """The configs of NeMo and Megatron-Bridge have it. Megatron-LM's has only the padded size, so ask its tokenizer."""
+    tokenizer = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_TOKENIZER", None)
+    size = getattr(core.config, "vocab_size", None) or getattr(tokenizer, "vocab_size", None)
+    return min(size or core.vocab_size, core.vocab_size)
+
+
+def settle_vocabulary(core: LanguageModule, given: int | None) -> int | None:
+    """The real vocabulary, or ``None`` for all the columns.
+
+    A model keeps one size, so that the log-probs that are taken of it match those that it is trained on.
+    """
+    size = kept_on(core, "vocab_size", given or _of_the_stack(core))
+    if given not in (None, size):
+        raise ValueError(
+            f"vocab_size is {given}, and this model's softmax has already run over {size} columns. Give the same "
+            "vocab_size to ForwardStep, model_log_probs and FusedHead, or their log-probs would not match."
+        )
+    return given or (size if size < core.vocab_size else None)

@@ -1,0 +1,37 @@
+"""Refuses a loss whose settings contradict those of the model or the data module."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nemo_distloss.losses import Loss, RankingLoss
+
+#: Each setting of a ranking loss, by the name that NeMo's embedding models and their data have for it.
+_RANKING_SETTINGS = {
+    "num_hard_negatives": "num_hard_negatives",
+    "ce_loss_scale": "scale",
+    "label_smoothing": "label_smoothing",
+}
+
+
+def _settings_around(config: object, data: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "model.config", vars(config)
+    yield "data", getattr(data, "__dict__", {})
+    for name in ("dataset_kwargs", "options"):  # NeMo's data modules, and ours
+        if isinstance(options := getattr(data, name, None), dict):
+            yield f"data.{name}", options
+
+
+def check_settings_agree(loss: Loss, config: object, data: object) -> None:
+    if not isinstance(loss, RankingLoss):
+        return
+    ours = {name: getattr(loss, option) for name, option in _RANKING_SETTINGS.items()}
+    if loss.in_batch and loss.pool == "micro_batch":
+        ours["global_in_batch_negatives"] = loss.gather
+    conflicts = [
+        f"the loss has {_RANKING_SETTINGS.get(name, name)}={value}, but {owner} has {name}={settings[name]}"
+        for owner, settings in _settings_around(config, data)
+        for name, value in ours.items()
+        if settings.get(name, value) != value
+    ]
+    if conflicts:
+        raise ValueError(f"{'; '.join(conflicts)}. Make them agree. DistLoss() with no loss takes the model's values.")
