@@ -21,10 +21,10 @@ train: setup
 	$(BIN)/nemo llm pretrain --factory distloss_gpt --direct -y 2>runs/nemo-errors.log \
 		| tee runs/nemo.log | sed -un '/^Launching/,$$p' || { tail -n 30 runs/nemo-errors.log; exit 1; }
 
+# Most tests keep one core busy, so two files run at a time.
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# Half of their time is Triton's interpreter and the compilers, which use one core.
 test-core: setup
 	$(BIN)/pytest -q -n 2 --dist loadfile $(CORE_TESTS)
 

@@ -1,7 +1,19 @@
+import atexit
+import contextlib
 import os
+import shutil
+import tempfile
 
-import pytest
-import torch
+# First, because libraries find their caches when they are imported. Every process of a test inherits these.
+_HOME = tempfile.mkdtemp(prefix="distloss-home-")
+atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+_OWN_CACHES = "HF_HOME HF_HUB_CACHE NEMO_HOME NEMORUN_HOME TRITON_CACHE_DIR TRITON_HOME TORCH_HOME XDG_CONFIG_HOME"
+for _name in _OWN_CACHES.split():
+    os.environ.pop(_name, None)
+os.environ.update(HOME=_HOME, XDG_CACHE_HOME=f"{_HOME}/.cache")
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
 
 pytest.register_assert_rewrite("tests.parity", "tests.recipes.harness")
 
@@ -27,6 +39,20 @@ def megatron_ranks():
     pool = Ranks(CUDA_VISIBLE_DEVICES="")
     yield pool
     pool.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _outside_the_checkout(tmp_path_factory):
+    """For the fixtures that outlive a test."""
+    with contextlib.chdir(tmp_path_factory.mktemp("cwd")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path_factory):
+    """A run in the user's ``runs/`` would change what a config means."""
+    with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as folder, contextlib.chdir(folder):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -43,7 +43,8 @@ def _serve(rank, pipe, environment):
         except EOFError:
             return
         try:
-            function, args, kwargs, size, store = pickle.loads(job)
+            function, args, kwargs, size, store, folder = pickle.loads(job)
+            os.chdir(folder)
             if len(sys.modules) > frozen + 200:  # keeps large imports out of each collection
                 frozen = len(sys.modules)
                 gc.freeze()
@@ -76,7 +77,7 @@ class Ranks:
         pipes, results, failures = [pipe for _, pipe in self.workers[:size]], {}, []
         with tempfile.TemporaryDirectory() as folder:
             for pipe in pipes:
-                pipe.send_bytes(pickle.dumps((function, args, kwargs, size, f"{folder}/store")))
+                pipe.send_bytes(pickle.dumps((function, args, kwargs, size, f"{folder}/store", os.getcwd())))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
                 ready = multiprocessing.connection.wait(waiting, timeout=3 if failures else 300)
                 try:

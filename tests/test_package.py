@@ -67,10 +67,10 @@ def test_the_cores_tests_need_torch_alone():
     program = """
 import sys, pytest
 sys.modules.update(dict.fromkeys(["megatron", "nemo", "lightning", "transformers"]))
-sys.exit(pytest.main(["--collect-only", "-q", *sys.argv[1:]]))
+sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
-    folders = [f"tests/{name}" for name in ("kernels", "vocab", "losses", "moe", "rl")]
-    assert subprocess.run([sys.executable, "-c", program, *folders], cwd=ROOT).returncode == 0
+    folders = [ROOT / "tests" / name for name in ("kernels", "vocab", "losses", "moe", "rl")]
+    assert subprocess.run([sys.executable, "-c", program, *folders]).returncode == 0
 
 
 @pytest.mark.parametrize(

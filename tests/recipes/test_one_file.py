@@ -17,13 +17,13 @@ PROGRAM = """
 import sys
 from nemo_distloss import recipes
 from nemo_distloss.models import families
-recipes.__path__.append("tests/recipes/new/recipes")
-families.__path__.append("tests/recipes/new/families")
+recipes.__path__.append(f"{sys.argv[4]}/recipes")
+families.__path__.append(f"{sys.argv[4]}/families")
 
 from nemo_distloss.recipes.factories import distloss_focal
 from nemo_distloss.cli.main import main
 import fiddle
-overrides, run, out = sys.argv[1:]
+overrides, run, out = sys.argv[1:4]
 fiddle.build(distloss_focal(overrides=overrides))()
 sys.exit(main(["export", run, out]))
 """
@@ -36,8 +36,16 @@ def test_a_new_recipe_trains_a_new_family_on_a_new_loss(tmp_path):
         f"{QUICK} model.source={tmp_path}/source data.path={tmp_path}/text.txt data.validation_fraction=0 "
         f"trainer.lr=1e-30 trainer.max_steps=1 loss.schedule=chunk out_dir={tmp_path}/run"
     )
-    command = [sys.executable, "-c", PROGRAM, overrides, tmp_path / "run", tmp_path / "out"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True)
+    command = [
+        sys.executable,
+        "-c",
+        PROGRAM,
+        overrides,
+        tmp_path / "run",
+        tmp_path / "out",
+        Path(__file__).with_name("new"),
+    ]
+    subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True)
 
     ids = torch.tensor([list((text + text[0]).encode())])
     log_probs = source(ids).logits[0, :-1].log_softmax(-1)[range(32), ids[0, 1:]]
