@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+SIZE_LIMIT = 10**9  # every length, batch size and number of steps of a run is below it
 
 
 def check_values(ok: Tensor, rule: str, found: Callable[[], object]) -> None:

@@ -71,8 +71,9 @@ def divert(log: Path) -> None:
 
 
 def restore() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):  # the log's disk may be full, and that is yet to be said
+        sys.stdout.flush()
+        sys.stderr.flush()
     while _terminal:
         with suppress(BrokenPipeError), _terminal.pop() as stream:
             os.dup2(stream.fileno(), len(_terminal) + 1)

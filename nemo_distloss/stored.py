@@ -17,6 +17,7 @@ _Storable = TypeVar("_Storable", bound=Callable[..., object])
 _NAMES_BY_HOME = {
     "cpu.strategy": ["CpuStrategy"],
     "data.corpus": ["BertData", "TextData"],
+    "data.indexed": ["IndexedData"],
     "data.preference": ["PreferenceData"],
     "data.supervised": ["SupervisedData"],
     "data.tokenizer": ["Tokenizer"],

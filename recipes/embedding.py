@@ -5,7 +5,7 @@ RECIPE = Recipe(
     "Train text embeddings on a ranking loss.",
     losses={
         "in_batch": LossChoice(
-            RankingLoss(gather=True),
+            RankingLoss(gather=True, pool="step"),
             "BERTInBatchExclusiveHardNegativesRankingLoss",
             fixed=("in_batch",),
             renamed={"gather": "global_in_batch_negatives"},

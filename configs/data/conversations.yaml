@@ -1,1 +1,1 @@
-seq_length: 1024
+seq_length: null  # records stay whole, up to the model's own limit

@@ -1,1 +1,1 @@
-seq_length: 256
+seq_length: null  # records stay whole, up to the model's own limit

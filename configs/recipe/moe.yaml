@@ -1,4 +1,4 @@
 # @package _global_
 defaults:
-  - override /model: moe_top2
+  - override /model: moe_dropless
 recipe: moe

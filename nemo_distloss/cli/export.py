@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nemo_distloss import _console
 from nemo_distloss._environment import import_megatron, require_nemo
+from nemo_distloss._files import PARTIAL, whole_folder
 from nemo_distloss.models.vetting import check_entries, check_index
 from nemo_distloss.runs import files
 from nemo_distloss.runs.checkpoints import run_and_checkpoint
@@ -15,7 +16,7 @@ def run(options: Namespace) -> int:
     source, checkpoint = run_and_checkpoint(Path(options.run), options.checkpoint)
     record = files.read_record(source)
     folder = Path(options.folder)
-    if folder.exists() and any(folder.iterdir()):
+    if folder.exists() and any(path.name != PARTIAL for path in folder.iterdir()):
         raise ValueError(f"{folder} is not empty")
     require_nemo()
     entries = check_index(checkpoint / "weights", options.trust_checkpoint)
@@ -38,7 +39,8 @@ def run(options: Namespace) -> int:
         origin.target(settings)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{source / files.RECORD} is damaged: {type(error).__name__}: {error}") from None
-    export(checkpoint / "weights", settings, origin, tokenizer, folder)
+    with whole_folder(folder) as partial:
+        export(checkpoint / "weights", settings, origin, tokenizer, partial)
     print(f"Wrote the model of {checkpoint} to {folder}.")
     if record["model"].get("moe_expert_capacity_factor"):
         print("transformers has no expert capacity: its logits are those of the run's model with no choice dropped.")

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nemo_distloss import _console
-from nemo_distloss.cli.main import USER_ERRORS
+from nemo_distloss._errors import one_line
 from nemo_distloss.distributed.loopback import loopback_interface
 
 if TYPE_CHECKING:
@@ -153,15 +153,15 @@ def _run_rank(job_file: Path) -> int:
     job, rank = json.loads(job_file.read_text()), int(os.environ["RANK"])
     log = Path(job["logs"]) / f"rank-{rank}.log"
     threading.Thread(target=_follow_parent, daemon=True).start()
-    _console.divert(log)
     try:
+        _console.divert(log)
         result = getattr(importlib.import_module(job["module"]), job["function"])(**job["arguments"])
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else 1
-    except Exception as error:
-        with log.open("a") as file:
+    except BaseException as error:  # torch's CheckpointException is no Exception
+        with contextlib.suppress(OSError), log.open("a") as file:  # the disk may be full
             traceback.print_exc(file=file)
-        message = str(error) if isinstance(error, USER_ERRORS) else f"rank {rank} failed\n{traceback.format_exc()}"
+        message = one_line(error) or f"rank {rank} failed\n{traceback.format_exc()}"
         with contextlib.suppress(FileExistsError), job_file.with_name("error").open("x") as file:
             file.write(message)  # the first to fail is the cause, and the others' errors follow from it
         return 1

@@ -6,10 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from nemo_distloss import __version__
+from nemo_distloss._errors import one_line
 from nemo_distloss.cli.help import EVAL_HELP, Parser, train_help
-
-# What a person can put right. Anything else is a fault of ours or of a library, and keeps its traceback.
-USER_ERRORS = (ValueError, OSError, ImportError, FloatingPointError)
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:
@@ -73,8 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         return importlib.import_module(f"nemo_distloss.cli.{options.command}").run(options)
-    except USER_ERRORS as error:
-        print(f"error: {error}", file=sys.stderr)
+    except Exception as error:
+        if (line := one_line(error)) is None:
+            raise
+        print(f"error: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

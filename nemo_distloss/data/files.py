@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nemo_distloss.data.record import Record
 from nemo_distloss.data.records import records
+from nemo_distloss.data.splits import splits_of
 from nemo_distloss.data.tables import csv_records, header_separator, parquet_records
 from nemo_distloss.data.text import CODECS, blocks
 
@@ -89,14 +90,39 @@ def _without_a_given_format(path: Path, reads_prose: bool) -> DataFile:
     return DataFile(path, "text", None if named else f"{path} is read as plain text. If it holds records, {choose}.")
 
 
-def data_files(
-    pattern: str, given_format: str | None, reads_prose: bool, held_out: str | None = None
-) -> list[DataFile]:
-    """The files to read, without those that ``held_out`` names."""
-    excluded = {path.resolve() for path in paths_of(held_out)} if held_out else set()
-    paths = [path for path in paths_of(pattern) if path.resolve() not in excluded]
-    if not paths:
+def has_validation_split(pattern: str) -> bool:
+    """Beside something to train on."""
+    return {"train", "validation"} <= splits_of(pattern, paths_of(pattern)).keys()
+
+
+def held_out_paths(pattern: str, by_split: bool) -> list[Path]:
+    """Of a dataset that has something to train on too, only the validation split."""
+    paths = paths_of(pattern)
+    return splits_of(pattern, paths)["validation"] if by_split and has_validation_split(pattern) else paths
+
+
+def training_paths(pattern: str, held_out: str | None, by_split: bool) -> list[Path]:
+    """Without those that are held out, and with ``by_split`` without a dataset's other splits."""
+    paths = paths_of(pattern)
+    if by_split:
+        splits = splits_of(pattern, paths)
+        if "train" not in splits:
+            raise ValueError(
+                f"{pattern} holds no training split, but only {' and '.join(splits)}. "
+                "To train on those files, choose them with a glob."
+            )
+        paths = splits["train"]
+    excluded = {path.resolve() for path in held_out_paths(held_out, by_split)} if held_out else set()
+    if not (paths := [path for path in paths if path.resolve() not in excluded]):
         raise ValueError(f"data.validation_path holds out all of {pattern}, which leaves nothing to train on")
+    return paths
+
+
+def data_files(
+    pattern: str, given_format: str | None, reads_prose: bool, paths: list[Path] | None = None
+) -> list[DataFile]:
+    """The files of ``pattern`` with their formats: all of them, or those in ``paths``."""
+    paths = paths or paths_of(pattern)
     if given_format is not None:
         return [DataFile(path, given_format) for path in paths]
     files = [_without_a_given_format(path, reads_prose) for path in paths]

@@ -52,6 +52,12 @@ class PreferenceData(DataModule):
             if not all(map(len, answers)):
                 raise record.error("an answer has no tokens left")
             longest = max(map(len, answers))
+            reference = _own_reference(record)
+            if len(reference) and len(prompt) + longest > limit and self.run_format >= 4:
+                raise record.error(
+                    f"the pair needs {len(prompt) + longest - 1} positions, and data.seq_length is {self.seq_length}. "
+                    "Cut, it would not match its own reference log-probs: raise the length, or remove those."
+                )
             kept = min(len(prompt), max(limit // 2, limit - longest))
             if kept < len(prompt):
                 findings.count("To fit data.seq_length, {} pairs lost the start of the prompt", record)
@@ -60,10 +66,14 @@ class PreferenceData(DataModule):
             chosen, rejected = (answer[: limit - kept] for answer in answers)
             if np.array_equal(chosen, rejected):
                 findings.count("{} pairs have the same tokens for both answers, and so teach no preference", record)
-            yield from (prompt[-kept:], chosen, rejected, _own_reference(record))
+            yield from (prompt[-kept:], chosen, rejected, reference)
 
     def samples_in(self, store: Store) -> int:
         return len(store) // 4
+
+    def longest_sample(self) -> int:
+        lengths = np.concatenate([np.diff(store.offsets).reshape(-1, 4) for store in self.stores])
+        return int((lengths[:, 0] + lengths[:, 1:3].max(1)).max()) - 1
 
     def own_reference(self) -> Tensor | None:
         """The reference log-probs that the files bring, if every pair does."""

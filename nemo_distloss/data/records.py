@@ -61,7 +61,7 @@ def _decoded(text: str, start: int, path: Path, line: int) -> tuple[Record, int]
     try:
         fields, end = _DECODER.raw_decode(text, start)
     except RecursionError:
-        raise place.error("the record is nested too deeply") from None
+        raise place.too_deep("the record") from None
     except json.JSONDecodeError as error:
         if len(text) - start <= MAX_RECORD:
             later = text.count("\n", start, error.pos)

@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from filelock import FileLock
 
 from nemo_distloss._console import note
@@ -19,12 +20,30 @@ _FILES = ("tokens.bin", "offsets.bin")
 
 
 def fingerprint(path: Path) -> str:
-    """The size, and a hash of both ends: a corpus is too large to read whole at each start."""
+    """The size, and a hash of both ends: for tokens, which may be too many to read whole at each start."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(2**20)
         file.seek(max(0, size - 2**20))
         return f"{size}:{hashlib.sha256(start + file.read()).hexdigest()}"
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digests(paths: Sequence[Path]) -> list[str]:
+    """A hash of each file's whole content, for the key of a cache. Every rank calls it, and reads a share of them."""
+    if not dist.is_initialized():
+        return [_digest(path) for path in paths]
+    ranks = dist.get_world_size()
+    shares: list[Any] = [None] * ranks
+    dist.all_gather_object(shares, [_digest(path) for path in paths[dist.get_rank() :: ranks]])
+    return [shares[index % ranks][index // ranks] for index in range(len(paths))]
 
 
 class Store:

@@ -106,6 +106,9 @@ class SupervisedData(DataModule):
     def samples_in(self, store: Store) -> int:
         return len(store) // 2
 
+    def longest_sample(self) -> int:
+        return max(int(np.diff(store.offsets)[::2].max()) for store in self.stores) - 1
+
     def sample(self, index: int, draw: int = 0) -> Rendered:
         store, index = self.locate(index)
         ids = store[2 * index]

@@ -72,6 +72,8 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
         encoder: Let a built-in tokenizer put BERT's markers around a text.
     """
 
+    corpus = ""  # what else Megatron's cached indices depend on
+
     def __init__(self, source: str = "bytes", size: int | None = None, encoder: bool = False) -> None:
         self.source = source
         if source in _BUILT_IN:
@@ -85,6 +87,14 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
         self.eos_id = ids.sep_token_id if ids.eos_token_id is None else ids.eos_token_id
         self.bos_id = self.eos_id if ids.bos_token_id is None else ids.bos_token_id
         self.pad_id = self.eos_id if ids.pad_token_id is None else ids.pad_token_id
+
+    @property
+    def pad(self) -> int:
+        """The id that Megatron's datasets mask, and replace in the input. A corpus has no padding, so it is no token.
+
+        The tokenizer's own would not do: it is often the token that ends each document.
+        """
+        return -1
 
     def special(self, name: str) -> int:
         if (token := getattr(self.tokenizer, f"{name}_token_id")) is None:
@@ -103,7 +113,7 @@ class Tokenizer(TokenizerSpec, io.IOMixin):
 
     @property
     def unique_identifiers(self) -> OrderedDict[str, str]:
-        return OrderedDict(digest=self.digest)
+        return OrderedDict(digest=self.digest, corpus=self.corpus)
 
     @cached_property
     def markers(self) -> tuple[list[int], list[int]]:

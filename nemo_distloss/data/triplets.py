@@ -121,6 +121,11 @@ class TripletData(DataModule):
     def samples_in(self, store: Store) -> int:
         return len(store) // self._stored_rows
 
+    def longest_sample(self) -> int:
+        return max(
+            int(np.diff(store.offsets).reshape(-1, self._stored_rows)[:, : self.rows].max()) for store in self.stores
+        )
+
     def sample(self, index: int, draw: int = 0) -> Example:
         store, index = self.locate(index)
         rows = [store[index * self._stored_rows + row] for row in range(self._stored_rows)]

@@ -16,6 +16,8 @@ from nemo.collections import llm
 from nemo.lightning.pytorch.optim import CosineAnnealingScheduler, MegatronOptimizerModule
 
 from nemo_distloss import stored
+from nemo_distloss.data.epochs import UNSET
+from nemo_distloss.data.indexed import IndexedData
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.runs import files
 from nemo_distloss.runs.folder import RunFolder
@@ -36,7 +38,7 @@ def data_module(config: Config, recipe: Recipe, tokenizer: run.Config, beginning
     if prefix := indexed_prefix(data.path):
         held_out = [indexed_prefix(data.validation_path)]
         return run.Config(
-            llm.PreTrainingDataModule,
+            IndexedData,
             paths={"train": [prefix], "validation": held_out, "test": held_out} if data.validation_path else [prefix],
             tokenizer=tokenizer,
             seq_length=data.seq_length,
@@ -45,10 +47,12 @@ def data_module(config: Config, recipe: Recipe, tokenizer: run.Config, beginning
             split=f"{1 - data.validation_fraction:f},{data.validation_fraction:f},0",
             seed=config.trainer.seed,
             index_mapping_dir=data.cache_dir,
+            epochs=config.trainer.epochs,
         )
     options = dataclasses.asdict(data) | {"tokenizer": tokenizer} | recipe.data_options(config)
     common = {field.name: options.pop(field.name) for field in dataclasses.fields(Data)}
-    return run.Config(getattr(stored, recipe.data), **common, **beginning, seed=config.trainer.seed, options=options)
+    common |= {"seed": config.trainer.seed, "epochs": config.trainer.epochs}
+    return run.Config(getattr(stored, recipe.data), **common, **beginning, options=options)
 
 
 def _loss(config: Config, choice: LossChoice) -> run.Config:
@@ -102,6 +106,17 @@ def optimizer(config: Config) -> run.Config:
     return run.Config(MegatronOptimizerModule, settings, schedule)
 
 
+def _validation_batches(data: Data) -> int | float:
+    """Of Megatron's files. NeMo's module repeats the held-out data for a number of batches, and takes 1.0 for all."""
+    if not (data.validation_fraction or data.validation_path):
+        return 0
+    if data.max_validation_samples is not None:
+        return max(1, data.max_validation_samples // data.global_batch_size)
+    if data.validation_path is None:
+        raise ValueError("of Megatron's .bin files, only a data.validation_path can be scored whole")
+    return 1.0
+
+
 def trainer_with(config: Config, callbacks: list[run.Config]) -> run.Config:
     settings = config.trainer
     trainer = run.Config(
@@ -110,7 +125,7 @@ def trainer_with(config: Config, callbacks: list[run.Config]) -> run.Config:
         devices=world_size(config) // settings.nodes,
         num_nodes=settings.nodes,
         strategy=_strategy(config),
-        max_steps=settings.max_steps,
+        max_steps=settings.max_steps or UNSET,
         val_check_interval=settings.checkpoint_interval,
         check_val_every_n_epoch=None,
         num_sanity_val_steps=0,
@@ -123,9 +138,8 @@ def trainer_with(config: Config, callbacks: list[run.Config]) -> run.Config:
     )
     if settings.precision == "bf16":
         trainer.plugins = run.Config(nl.MegatronMixedPrecision, "bf16-mixed", params_dtype=torch.bfloat16)
-    if indexed_prefix(config.data.path):  # NeMo's module repeats its validation split for as many steps as it is asked
-        steps = max(1, config.data.max_validation_samples // config.data.global_batch_size)
-        trainer.limit_val_batches = steps if config.data.validation_fraction or config.data.validation_path else 0
+    if indexed_prefix(config.data.path):
+        trainer.limit_val_batches = _validation_batches(config.data)
         trainer.limit_test_batches = 0
     return trainer
 
@@ -169,6 +183,7 @@ def assemble(config: Config) -> run.Partial:
     elif first.checkpoint:
         resume.restore_config = run.Config(nl.RestoreConfig, path=str(first.checkpoint), load_artifacts=False)
     notes = {"id": record.get("id", uuid.uuid4().hex), "keep_checkpoints": config.trainer.keep_checkpoints}
+    notes["fills_epochs"] = record.get("fills_epochs", False) if record else config.trainer.epochs is not None
     if first.checkpoint and ("source_checkpoint" in record or not record):
         notes["source_checkpoint"] = record.get("source_checkpoint", str(first.checkpoint))
     callbacks = [
@@ -187,7 +202,7 @@ def assemble(config: Config) -> run.Partial:
         *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
         run.Config(Progress),
     ]
-    data = data_module(config, recipe, first.tokenizer, beginning)
+    data = data_module(config, recipe, first.tokenizer, beginning | {"fills_epochs": notes["fills_epochs"]})
     if options := first.data_options():
         data.options |= options
     return run.Partial(

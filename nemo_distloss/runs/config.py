@@ -2,12 +2,13 @@
 
 import dataclasses
 import difflib
+import itertools
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
 from nemo_distloss.data.text import blocks, existing_file
-from nemo_distloss.runs.files import started_run
+from nemo_distloss.runs.defaults import fit_defaults
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
 from nemo_distloss.runs.validate import NEEDED_SIZES, validate
@@ -29,6 +30,7 @@ from nemo_distloss.runs.validate import NEEDED_SIZES, validate
 _PROMPTS = ("model.query_prompt", "model.document_prompt")
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
 _DATE = "tag:yaml.org,2002:timestamp"  # which no key takes
+_MAX_VALUES = 10_000  # in a file, once its aliases are written out
 _FOLDER = Path(configs.__file__).parent
 
 
@@ -95,12 +97,30 @@ def _from_node(node: yaml.Node, key: str, path: Path) -> Iterator[Setting]:
         raise ValueError(f"{origin}: a config must be a mapping of keys to values")
 
 
+def _check_size(root: yaml.Node, path: Path) -> None:
+    """A few lines of aliases of aliases can stand for billions of values."""
+    counter = itertools.count()
+
+    def visit(node: yaml.Node) -> None:
+        if next(counter) > _MAX_VALUES:
+            raise ValueError(f"{path} has more than the limit of {_MAX_VALUES:,} values, with its aliases written out")
+        if isinstance(node, yaml.MappingNode):
+            for child in itertools.chain.from_iterable(node.value):
+                visit(child)
+        elif isinstance(node, yaml.SequenceNode):
+            for child in node.value:
+                visit(child)
+
+    visit(root)
+
+
 def _from_file(file: str | Path) -> list[Setting]:
     path = existing_file(file)
     try:
         root = yaml.compose("".join(blocks(path)), yaml.SafeLoader)
         if root is None:
             raise ValueError(f"{path} is empty")
+        _check_size(root, path)
         settings = list(_from_node(root, "", path))
     except yaml.MarkedYAMLError as error:
         raise ValueError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}") from None
@@ -171,24 +191,13 @@ def schema_of(recipe: str, loss: str) -> type:
     return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,))
 
 
-def _fit_learning_rate(config: Config, given: Collection[str]) -> None:
-    """The presets' rates are for random weights, and ruin trained ones. A run that has begun keeps its own."""
-    trainer = config.trainer
-    recipe = recipes()[config.recipe]
-    lr = (config.model.lora and recipe.lora_lr) or recipe.source_lr
-    if record := started_run(Path(config.out_dir)):
-        lr = record["trainer"]["lr"]
-    if trainer.min_lr is not None and "trainer.min_lr" not in given:
-        trainer.min_lr *= lr / trainer.lr
-    trainer.lr = lr
-
-
 def _is_left_as_it_is(setting: Setting, kinds: tuple[object, ...], config: Any) -> bool:
     """YAML reads what is left empty as null. That must not remove a group or a size, nor bring a group into being."""
     if setting.value is not None or setting.text != "":
         return False
     is_group = any(map(dataclasses.is_dataclass, kinds))
     is_needed = types.NoneType not in kinds or setting.key.removeprefix("model.") in ("family", *NEEDED_SIZES)
+    is_needed |= setting.key in ("data.seq_length", "data.max_validation_samples", "trainer.max_steps")
     return is_group or is_needed or OmegaConf.select(config, setting.key.rpartition(".")[0]) is None
 
 
@@ -243,12 +252,7 @@ def resolve(settings: list[Setting]) -> Config:
     for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
         if path := getattr(owner, key):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
-    if result.model.source is not None and "trainer.lr" not in given:
-        _fit_learning_rate(result, given)
-    if result.data.validation_path is not None and "data.validation_fraction" not in given:
-        result.data.validation_fraction = 0.0
-    if "trainer.keep_checkpoints" not in given:  # or a resumed run would remove those that it has kept
-        result.trainer.keep_checkpoints = (started_run(Path(result.out_dir)) or {}).get("keep_checkpoints", 0)
+    fit_defaults(result, given)
     return result
 
 

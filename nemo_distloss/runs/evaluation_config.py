@@ -1,7 +1,7 @@
 """The config with which a run is evaluated: its own, as its checkpoint describes it. It imports no NeMo."""
 
 import dataclasses
-import sys
+import glob
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,10 +45,21 @@ def found_again(path: str | None, record: Mapping[str, Any]) -> str | None:
     if path is None:
         return None
     there = Path(record.get("working_directory", ""), path)
-    return str(there) if any(there.parent.glob(f"{there.name}*")) or there.exists() else path
+    return str(there) if there.exists() else path
 
 
-def _indexed_data(data: Mapping[Any, Any], trainer: Mapping[Any, Any]) -> dict[str, Any]:
+def _data_found_again(path: str | None, record: Mapping[str, Any]) -> str | None:
+    """It may also be a glob, or the common start of Megatron's files."""
+    if path is None:
+        return None
+    folder = record.get("working_directory", "")
+    if Path(folder, path).exists() or Path(folder, f"{path}.idx").exists():
+        return str(Path(folder, path))
+    pattern = str(Path(glob.escape(folder), path))
+    return pattern if any(glob.iglob(pattern, recursive=True)) else path
+
+
+def _indexed_data(data: Mapping[Any, Any], trainer: Mapping[Any, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     """Megatron's samples depend on how many of them a run asks for."""
     paths = data["paths"]
     if isinstance(paths, dict):
@@ -56,10 +67,10 @@ def _indexed_data(data: Mapping[Any, Any], trainer: Mapping[Any, Any]) -> dict[s
     else:
         keys = {"data.path": paths[0], "data.validation_fraction": float(data["split"].split(",")[1])}
     if batches := trainer["limit_val_batches"]:
-        keys["data.max_validation_samples"] = batches * data["global_batch_size"]
+        keys["data.max_validation_samples"] = batches * data["global_batch_size"] if isinstance(batches, int) else None
     return keys | {
         "data.cache_dir": data.get("index_mapping_dir"),
-        "trainer.max_steps": trainer["max_steps"],
+        "trainer.max_steps": record.get("max_steps", trainer["max_steps"]),
         "trainer.checkpoint_interval": trainer["val_check_interval"],
     }
 
@@ -75,9 +86,9 @@ def _own_keys(checkpoint: Path, record: Mapping[str, Any]) -> tuple[dict[str, An
         keys = {f"data.{each.name}": data[each.name] for each in dataclasses.fields(Data) if each.name in data}
         keys |= {"data.tokenizer": None, "trainer.seed": data["seed"]}
         keys |= {"data.packed": options["packed"]} if "packed" in options else {}
-        keys |= _indexed_data(data, context["trainer"].arguments) if "paths" in data else {}
+        keys |= _indexed_data(data, context["trainer"].arguments, record) if "paths" in data else {}
     for key in ("data.path", "data.validation_path"):
-        keys[key] = found_again(keys.get(key), record)
+        keys[key] = _data_found_again(keys.get(key), record)
     if keys["data.validation_path"]:
         keys["data.validation_fraction"] = 0
     keys |= {f"model.lora.{name}": value for name, value in (record["model"]["lora"] or {}).items()}
@@ -93,10 +104,10 @@ def _check_open(given: Sequence[Setting]) -> None:
 
 
 def _all_of(path: str) -> dict[str, Any]:
-    keys = {"data.format": None, "data.validation_path": None}
+    keys = {"data.format": None, "data.validation_path": None, "data.max_validation_samples": None}
     if indexed_prefix(path):
         return keys | {"data.validation_path": path, "data.validation_fraction": 0}
-    return keys | {"data.validation_fraction": 1, "data.max_validation_samples": sys.maxsize}
+    return keys | {"data.validation_fraction": 1}
 
 
 def _fit_global_batch(config: Config) -> None:
@@ -110,7 +121,7 @@ def _fit_global_batch(config: Config) -> None:
 
 def _ends_in_a_partial_batch(data: Data) -> bool:
     """Of Megatron's files, which NeMo's module would leave out."""
-    return bool(indexed_prefix(data.path) and data.max_validation_samples % data.global_batch_size)
+    return bool(indexed_prefix(data.path) and (data.max_validation_samples or 0) % data.global_batch_size)
 
 
 def evaluated(path: str, which: str | None, overrides: Sequence[str]) -> Evaluated:

@@ -8,7 +8,7 @@ RECORD = "run.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 HAS_SAVED = ".has-saved"  # tells a run that has lost its checkpoints from one that never had any
-FORMAT = 3  # a run keeps the format that it was started in, and with it the rules for its tokens
+FORMAT = 4  # a run keeps the format that it was started in, and with it the rules for its tokens and its defaults
 _REQUIRED: dict[str, Any] = {
     "format": int,
     "recipe": str,
@@ -28,13 +28,6 @@ _ADDED: dict[str, dict[str, object]] = {
     "model": {"lora": None, "embedder": None, "shared_expert_gate": False},
     "loss": {"pool": "micro_batch"},
 }
-
-
-def write_whole(path: Path, content: str | bytes) -> None:
-    """A process that is killed here leaves the old file or the new one."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
-    partial.replace(path)
 
 
 def read_lines(path: Path) -> list[dict[str, float]]:

@@ -16,9 +16,11 @@ from nemo import lightning as nl
 from nemo.lightning.pytorch.trainer import NoValOnRestartTrainingLoop
 
 from nemo_distloss import _console
+from nemo_distloss.megatron.instances import change_sampled_loaders
 from nemo_distloss.runs.checkpoints import validation_losses
 from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.runs.saving import save_now
+from nemo_distloss.runs.workers import with_shielded_workers
 
 
 def die_at_signals(trainer: nl.Trainer) -> None:
@@ -66,6 +68,11 @@ class _Fit(_FitLoop):
     def skip(self) -> bool:
         """A run that was killed after its last checkpoint has no step left, but may not have been scored."""
         return False
+
+    def setup_data(self) -> None:
+        strategy: nl.MegatronStrategy = self.trainer.strategy
+        change_sampled_loaders(strategy.data_sampler, with_shielded_workers)
+        super().setup_data()
 
     def on_run_start(self) -> None:
         die_at_signals(self.trainer)

@@ -1,8 +1,11 @@
 """Draws a finished run."""
 
+import io
 from pathlib import Path
 
 from matplotlib.figure import Figure
+
+from nemo_distloss._files import write_whole
 
 
 def plot_run(steps: list[dict[str, float]], validations: list[dict[str, float]], path: Path) -> None:
@@ -28,4 +31,6 @@ def plot_run(steps: list[dict[str, float]], validations: list[dict[str, float]],
     for panel in panels:
         panel.set(xlabel="step")
         panel.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    write_whole(path, image.getvalue())

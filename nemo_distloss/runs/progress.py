@@ -12,6 +12,7 @@ from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
+from nemo_distloss._files import write_whole
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.backends import select
 from nemo_distloss.losses import RankingLoss
@@ -74,7 +75,7 @@ def _set_later_steps_aside(first: int) -> None:
         aside = out_dir() / "logs" / f"superseded-{name}"
         for row in later:
             files.append_line(aside, row)
-        files.write_whole(out_dir() / name, "".join(json.dumps(row) + "\n" for row in rows if row["step"] < first))
+        write_whole(out_dir() / name, "".join(json.dumps(row) + "\n" for row in rows if row["step"] < first))
         if later and name == files.METRICS:
             say(f"Steps {first} to {later[-1]['step']} have no checkpoint. They run again, and move to {aside}.")
 

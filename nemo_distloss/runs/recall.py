@@ -10,9 +10,9 @@ from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
+from nemo_distloss._files import write_whole
 from nemo_distloss.data.triplets import text_id
 from nemo_distloss.nemo.predict import predict
-from nemo_distloss.runs.files import write_whole
 from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.stored import storable
 

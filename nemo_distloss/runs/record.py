@@ -12,6 +12,8 @@ from nemo.lightning import io
 from nemo.lightning.pytorch.callbacks import PEFT
 
 from nemo_distloss import _console
+from nemo_distloss._files import whole_folder, write_whole
+from nemo_distloss.data.indexed import IndexedData, corpus_prefixes
 from nemo_distloss.data.store import fingerprint
 from nemo_distloss.models.config import GENERATION
 from nemo_distloss.models.export import Origin
@@ -52,11 +54,12 @@ def data_identity(data: Any) -> dict[str, Any]:
     if hasattr(data, "identity"):
         return {"class": type(data).__name__, **data.identity}
     names = "seq_length", "global_batch_size", "seed", "build_kwargs"
-    identity = {"class": type(data).__name__} | {name: getattr(data, name, None) for name in names}
-    built_from = getattr(data, "build_kwargs", {})
-    blends = built_from.get("blend_per_split") or [built_from.get("blend")]
-    prefixes = [prefix for blend in blends if blend for prefix in blend[0]]
-    return identity | {"content": [fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]}
+    # IndexedData reads what its base class reads, which is the class that earlier runs have recorded.
+    kind = "PreTrainingDataModule" if isinstance(data, IndexedData) else type(data).__name__
+    identity = {"class": kind} | {name: getattr(data, name, None) for name in names}
+    prefixes = corpus_prefixes(data)
+    identity["content"] = [fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]
+    return identity | ({"index": data.index_digest} if isinstance(data, IndexedData) else {})
 
 
 @storable
@@ -114,11 +117,12 @@ class RunRecord(pl.Callback, io.IOMixin):
         if trainer.is_global_zero:
             origin = self._origin(trainer.datamodule, pl_module)
             head = {"format": self.run_format, "recipe": self.recipe, "started": self.started, **self.notes}
-            head["working_directory"] = str(Path.cwd())
+            head |= {"working_directory": str(Path.cwd()), "max_steps": trainer.max_steps}
             record = head | identity | {"origin": dataclasses.asdict(origin)}
-            saved = pl_module.tokenizer.tokenizer.save_pretrained(out_dir() / "tokenizer")
-            record["tokenizer_files"] = [path.name for path in map(Path, saved) if path.exists()]
-            files.write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2))
+            with whole_folder(out_dir() / "tokenizer") as folder:
+                saved = pl_module.tokenizer.tokenizer.save_pretrained(folder)
+                record["tokenizer_files"] = [path.name for path in map(Path, saved) if path.exists()]
+            write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2))
             try:
                 origin.target(identity["model"])
             except ValueError as error:

@@ -9,7 +9,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from nemo_distloss.runs.files import write_whole
+from nemo_distloss._files import write_whole
 
 REFERENCE = "reference.safetensors"
 _PARTS = ("prompt", "chosen", "rejected")

@@ -10,6 +10,7 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning.io.pl import ckpt_to_weights_subdir
 
+from nemo_distloss._errors import is_refusal
 from nemo_distloss.models.vetting import check_common, check_entries, check_index
 from nemo_distloss.runs.checkpoints import last_checkpoint
 from nemo_distloss.runs.folder import leaving_on_error, out_dir
@@ -30,6 +31,8 @@ def vet(weights: Path, trusted: bool, prefix: str = "") -> None:
         check_entries(entries[dist.get_rank() :: dist.get_world_size()], trusted)
         check_common(weights, trusted)
     except ValueError as error:
+        if not is_refusal(error):
+            raise
         problem = str(error)
     problems = [problem] * dist.get_world_size()
     dist.all_gather_object(problems, problem)

@@ -11,7 +11,9 @@ import torch
 from nemo import lightning as nl
 from nemo.collections import llm
 from torch import Tensor
+from torch.distributed.checkpoint import CheckpointException
 
+from nemo_distloss._files import check_room
 from nemo_distloss.runs.checkpoints import surplus_checkpoints
 from nemo_distloss.runs.files import HAS_SAVED
 from nemo_distloss.stored import storable
@@ -65,8 +67,12 @@ class Checkpoints(nl.ModelCheckpoint):
         return super()._monitor_candidates(trainer) | {"step": torch.tensor(trainer.global_step - 1)}
 
     def _save_last_checkpoint(self, trainer: nl.Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        with _shielding_new_processes():
-            super()._save_last_checkpoint(trainer, monitor_candidates)
+        try:
+            with _shielding_new_processes():
+                super()._save_last_checkpoint(trainer, monitor_candidates)
+        except (RuntimeError, CheckpointException):
+            check_room(Path(self.dirpath).parent)  # for a full disk, torch's writer says "unexpected pos"
+            raise
         if trainer.is_global_zero:
             Path(self.dirpath).with_name(HAS_SAVED).touch()
         self._remove_surplus(trainer)

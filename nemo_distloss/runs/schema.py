@@ -13,14 +13,14 @@ class Moe:
     drop_policy: str = "probs"
     normalize: bool = True
     score_function: str = "softmax"
-    aux_loss: float = 0.01
+    aux_loss: float = 0.0
     z_loss: float = 0.0
     expert_bias: bool = False
     balance_over_dp: bool = False
     layer_freq: int = 1
     shared_ffn_size: int | None = None
     shared_gate: bool = False
-    seq_aux_loss: float = 0.0
+    seq_aux_loss: float = 0.01
     num_groups: int | None = None
     group_topk: int | None = None
     scale: float | None = None
@@ -70,11 +70,11 @@ class Loss:
 class Data:
     path: str | None = None
     tokenizer: str | None = None
-    seq_length: int = 128
+    seq_length: int | None = 128  # None is the model's own limit
     micro_batch_size: int = 4
     global_batch_size: int = 8
     validation_fraction: float = 0.05
-    max_validation_samples: int = 1024
+    max_validation_samples: int | None = 1024  # None is all that is held out
     cache_dir: str | None = None
     validation_path: str | None = None
     format: str | None = None
@@ -104,7 +104,8 @@ class Parallel:
 
 @dataclass
 class Trainer:
-    max_steps: int = 100
+    max_steps: int | None = 100
+    epochs: float | None = None  # in place of max_steps
     checkpoint_interval: int = 500
     lr: float = 2e-3
     min_lr: float | None = None

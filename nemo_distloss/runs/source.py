@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_distloss._console import say
+from nemo_distloss._errors import explaining
 from nemo_distloss.models import config as hub
 from nemo_distloss.models.embedder import POOLINGS, Embedder, read_embedder
 from nemo_distloss.models.export import Origin
@@ -61,13 +62,11 @@ def hub_source(config: Config) -> HubSource | None:
         return None
     run_format = files.format_in(Path(config.out_dir))
     values = _files(name, run_format)[hub.CONFIG]
-    try:
+    with explaining(name):
         family = hub.family_of(values)
         if run_format > 1:
             hub.check_implemented(family, values)
         settings = hub.read_settings(family, values)
-    except ValueError as error:
-        raise ValueError(f"{name} {error}") from None
     if family.encoder != recipes()[config.recipe].encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a {family.model_type} model")
     if family.expert_weights:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nemo_distloss._checks import check_choice, check_count, check_positive, check_range
-from nemo_distloss.data.files import FORMATS, data_files
+from nemo_distloss._checks import SIZE_LIMIT, check_choice, check_count, check_positive, check_range
+from nemo_distloss._errors import explaining, is_refusal
+from nemo_distloss.data.files import FORMATS, data_files, held_out_paths, training_paths
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.models.embedder import POOLINGS
 from nemo_distloss.models.family import LORA_TARGETS, loadable_families
@@ -19,6 +20,15 @@ from nemo_distloss.vocab.plan import HeadOptions, check_fused
 NEEDED_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads")
 _OF_SOME_FAMILIES = ("rotary_base", "num_query_groups", "tie_embeddings", "moe")
 _MAX_SEED = 2**32 - 2**20  # numpy takes 32 bits, and Megatron adds to the seed by rank
+# A model from scratch gets as many positions as its family is known for, if data.seq_length leaves that open.
+_DECODER_POSITIONS = 8192
+_ENCODER_POSITIONS = 512
+_LIMITED = {
+    "data": ("seq_length", "micro_batch_size", "global_batch_size"),
+    "trainer": ("max_steps", "epochs"),
+    "model": (*NEEDED_SIZES, "max_seq_length"),
+    "loss": ("num_hard_negatives",),
+}
 _SHAPE = ("family", *NEEDED_SIZES, "init_std", *_OF_SOME_FAMILIES)
 
 
@@ -95,10 +105,8 @@ def _check_experts(moe: Moe) -> None:
         raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid")
     if moe.shared_gate and moe.shared_ffn_size is None:
         raise ValueError("model.moe.shared_gate needs model.moe.shared_ffn_size")
-    try:
+    with explaining("in model.moe,"):
         TopKRouter(moe.top_k, num_groups=moe.num_groups, group_topk=moe.group_topk).check_fits(moe.num_experts)
-    except ValueError as error:
-        raise ValueError(f"in model.moe, {error}") from None
 
 
 def _check_lora(config: Config, lora: Lora) -> None:
@@ -170,11 +178,9 @@ def _check_model(config: Config, recipe: Recipe) -> None:
 def _check_loss(config: Config, recipe: Recipe) -> None:
     choice = recipe.losses[config.loss.name]
     head = choice.head_options(config.loss)
-    try:
+    with explaining("in the loss group,"):
         check_fused(head.pop("fused_head", "auto"), HeadOptions(**head))
         type(choice.default)(**choice.arguments(config.loss))
-    except ValueError as error:
-        raise ValueError(f"in the loss group, {error}") from None
     if getattr(config.loss, "pool", None) == "step" and not getattr(config.loss, "global_in_batch_negatives", True):
         raise ValueError("loss.pool=step always pools over DP, so loss.global_in_batch_negatives cannot be false")
     if choice.head == "per_token" and head["schedule"] == "chunk":
@@ -198,9 +204,10 @@ def _check_indexed_files(config: Config, recipe: Recipe, paths: list[str]) -> No
 
 def _check_data(config: Config, recipe: Recipe) -> None:
     data = config.data
-    check_count("data.seq_length", data.seq_length, 8)
-    for name in ("micro_batch_size", "global_batch_size", "max_validation_samples"):
-        check_count(f"data.{name}", getattr(data, name))
+    minima = {"seq_length": 8, "micro_batch_size": 1, "global_batch_size": 1, "max_validation_samples": 1}
+    for name, minimum in minima.items():
+        if (value := getattr(data, name)) is not None:
+            check_count(f"data.{name}", value, minimum)
     for name in ("validation_fraction", "mask_probability"):
         check_range(f"data.{name}", getattr(data, name, 0), 0, 1)
     if data.validation_path is not None and data.validation_fraction:
@@ -214,17 +221,30 @@ def _check_data(config: Config, recipe: Recipe) -> None:
             raise ValueError("data.format needs a data.path that holds text or records")
     if any(map(indexed_prefix, paths)):
         _check_indexed_files(config, recipe, paths)
-    elif format_in(Path(config.out_dir)) > 1:
-        for path, held_out in ((data.path, data.validation_path), (data.validation_path, None)):
-            if path is not None:
-                data_files(path, data.format, recipe.reads_prose, held_out)
+    elif (run_format := format_in(Path(config.out_dir))) > 1:
+        by_split = run_format >= 4 and data.validation_fraction < 1
+        if data.path is not None:
+            chosen = training_paths(data.path, data.validation_path, by_split)
+            data_files(data.path, data.format, recipe.reads_prose, chosen)
+        if data.validation_path is not None:
+            chosen = held_out_paths(data.validation_path, by_split)
+            data_files(data.validation_path, data.format, recipe.reads_prose, chosen)
     elif data.path is not None:
         existing_file(data.path)
 
 
 def _check_trainer(config: Config) -> None:
     trainer = config.trainer
-    for name, minimum in {"max_steps": 1, "checkpoint_interval": 1, "nodes": 1, "warmup_steps": 0, "seed": 1}.items():
+    if (trainer.max_steps is None) == (trainer.epochs is None):
+        raise ValueError(
+            "a run needs one of trainer.max_steps and trainer.epochs, and the other must be null, "
+            f"got max_steps={trainer.max_steps} and epochs={trainer.epochs}"
+        )
+    if trainer.max_steps is not None:
+        check_count("trainer.max_steps", trainer.max_steps)
+    if trainer.epochs is not None:
+        check_positive("trainer.epochs", trainer.epochs)
+    for name, minimum in {"checkpoint_interval": 1, "nodes": 1, "warmup_steps": 0, "seed": 1}.items():
         check_count(f"trainer.{name}", getattr(trainer, name), minimum)
     check_count("trainer.keep_checkpoints", trainer.keep_checkpoints, 0)
     check_range("trainer.seed", trainer.seed, 1, _MAX_SEED)
@@ -241,6 +261,13 @@ def _check_trainer(config: Config) -> None:
         raise ValueError(
             f"the layout's {world_size(config)} ranks must be a multiple of trainer.nodes = {trainer.nodes}"
         )
+
+
+def _check_limits(config: Config, recipe: Recipe) -> None:
+    for group, names in _LIMITED.items():
+        for name in names:
+            if (value := getattr(getattr(config, group), name, None) or 0) >= SIZE_LIMIT:
+                raise ValueError(f"{group}.{name} must be below the limit of {SIZE_LIMIT:,}, got {value:,}")
 
 
 def world_size(config: Config) -> int:
@@ -273,6 +300,8 @@ def check_model_fits(config: Config, settings: Mapping[str, Any]) -> None:
     """What can only be checked, and settled, once Megatron's settings for the source are known."""
     source = config.model.source
     positions = settings["seq_length"]
+    if config.data.seq_length is None:
+        config.data.seq_length = (settings.get("embedder") or {}).get("max_seq_length") or positions
     if settings["position_embedding_type"] == "learned_absolute" and config.data.seq_length > positions:
         raise ValueError(f"data.seq_length = {config.data.seq_length}, but {source} has {positions} positions")
     model = sizes_of(settings)
@@ -296,14 +325,18 @@ def validate(config: Config, recipe: Recipe) -> None:
             check_count(f"parallel.{name}", getattr(parallel, name))
         if parallel.expert_tp is not None:
             check_count("parallel.expert_tp", parallel.expert_tp)
-        for check in (_check_model, _check_embedder, _check_loss, _check_data):
+        for check in (_check_limits, _check_model, _check_embedder, _check_loss, _check_data):
             check(config, recipe)
         _check_trainer(config)
     except TypeError as error:
+        if not is_refusal(error):
+            raise
         raise ValueError(str(error)) from None
     if parallel.sequence_parallel and parallel.tp > 1 and recipe.encoder:
         raise ValueError(f"recipe={config.recipe} does not support parallel.sequence_parallel")
     if model.source is None:
+        positions = _ENCODER_POSITIONS if recipe.encoder else _DECODER_POSITIONS
+        config.data.seq_length = config.data.seq_length or positions
         _check_something_is_adapted(model.lora, model.moe is not None and model.moe.layer_freq == 1)
         _settle_layout(config, model)
     else:

@@ -1,16 +1,24 @@
 """The real command, killed at the worst moments."""
 
 import json
+import os
+import re
+import resource
 import signal
 import subprocess
 import sys
+import textwrap
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from nemo_distloss.cli.main import main
 from tests.recipes.harness import QUICK, SMALL, assert_same_run, lines, train
+from tests.recipes.test_defaults import write_bin
 
 RUN = "trainer.max_steps=40 trainer.checkpoint_interval=15"
 
@@ -145,3 +153,64 @@ def test_a_bad_config_starts_nothing(tmp_path, capsys):
     assert main(["train", "parallel.tp=3", f"out_dir={tmp_path}/run"]) == 1
     assert "parallel.tp" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+WITH_A_WORKER = """
+import sys, fiddle
+from nemo_distloss.recipes.factories import distloss_gpt
+recipe = distloss_gpt(overrides=sys.argv[1])
+recipe.data.num_workers = 1
+fiddle.build(recipe)()
+"""
+
+
+def test_a_signal_to_the_loaders_workers_too_ends_in_a_checkpoint():
+    write_bin("corpus", torch.randint(256, (100, 50)))
+    Path("train.py").write_text(f"if __name__ == '__main__':{textwrap.indent(WITH_A_WORKER, '    ')}")
+    overrides = f"{SMALL} {QUICK} trainer.max_steps=9999 data.path=corpus.bin data.tokenizer=bytes out_dir=run"
+    command = ["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "train.py", overrides]
+    rank = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    wait_for(lambda: steps_done(Path("run")) > 1, rank)
+    family = rank.children(recursive=True)
+    assert family
+    for process in [*family, rank]:
+        process.terminate()
+    assert rank.wait(90) == 143, rank.stderr.read()
+    assert Path(f"run/checkpoints/step={steps_done(Path('run')) - 1}-last").exists()
+    assert_all_gone(family)
+
+
+@contextmanager
+def no_room_past(size):
+    """A longer file fails as it does on a full disk, if with another number. Python ignores the signal."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_full_disk_is_named_and_damages_nothing(megatron_ranks, capsys):
+    train(megatron_ranks, "run")
+    tokenizer = {path: path.read_bytes() for path in Path("run/tokenizer").iterdir()}
+    resume = f"train {SMALL} {QUICK} trainer.max_steps=4 out_dir=run".split()
+    Path("empty").mkdir()
+    # The first fails at the tokenizer, and the second at the checkpoint.
+    failing = [(resume, 4000), (resume, 100_000), (["export", "run", "out"], 4000), (["export", "run", "empty"], 4000)]
+    for command, size in failing:
+        with no_room_past(size):
+            status = main(command)
+        assert status == 1
+        assert re.fullmatch(r"error: the disk is full, .*\n", capsys.readouterr().err)
+    assert {path: path.read_bytes() for path in Path("run/tokenizer").iterdir()} == tokenizer
+    assert sorted(path.name for path in Path().iterdir()) == ["empty", "run"]
+    assert main(["export", "run", "out"]) == main(["export", "run", "empty"]) == 0
+    assert sorted(os.listdir("out")) == sorted(os.listdir("empty"))
+
+
+@pytest.mark.parametrize("name", ["_check_trainer", "check_fused"])
+def test_a_bug_keeps_its_traceback_though_it_is_a_value_error(monkeypatch, name):
+    monkeypatch.setattr(f"nemo_distloss.runs.validate.{name}", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match=r"^invalid literal"):
+        main(["train", "--print-config"])

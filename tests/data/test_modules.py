@@ -1,5 +1,7 @@
 import json
+import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 
 from nemo_distloss.data.corpus import BertData, TextData
 from nemo_distloss.data.preference import PreferenceData
+from nemo_distloss.data.supervised import SupervisedData
 from nemo_distloss.data.tokenizer import Tokenizer
 from nemo_distloss.data.triplets import TripletData
 
@@ -100,8 +103,8 @@ def test_the_tokenizers_own_chat_template(tmp_path):
     assert [tokenizer.ids_to_text(ids) for ids in (sample.prompt, *sample.answers)] == ["[Well?][", "Yes]", "No]"]
 
 
-def test_truncation_is_reported_and_references_are_read(tmp_path):
-    short = {"prompt": "p", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.25, "ref_rejected_logps": -3}
+def test_truncation_is_reported(tmp_path):
+    short = {"prompt": "p", "chosen": "a", "rejected": "b"}
     data = module(
         PreferenceData, tmp_path, [short, short | {"prompt": "p" * 99}, short | {"chosen": "a" * 99}], packed=False
     )
@@ -110,7 +113,14 @@ def test_truncation_is_reported_and_references_are_read(tmp_path):
         "1 of 3 pairs lost the end of an answer (line 3).",
     ]
     assert data.collate([data.sample(1), data.sample(2)])["tokens"].shape == (4, 64)
-    assert data.own_reference().tolist() == [[-1.25, -3]] * 3
+
+
+def test_references_are_read_and_a_pair_that_has_them_is_never_cut(tmp_path):
+    short = {"prompt": "p", "chosen": "a", "rejected": "b", "ref_chosen_logps": -1.25, "ref_rejected_logps": -3}
+    assert module(PreferenceData, tmp_path, [short] * 3).own_reference().tolist() == [[-1.25, -3]] * 3
+    for key in ("prompt", "chosen", "rejected"):
+        with pytest.raises(ValueError, match="line 2: the pair needs 100 positions"):
+            module(PreferenceData, tmp_path, [short, short | {key: "a" * 99}])
 
 
 @pytest.mark.parametrize(
@@ -144,3 +154,22 @@ def test_triplets_as_three_libraries_write_them(tmp_path):
     assert TOKENIZER.ids_to_text(batch["input_ids"][:, 0]) == "qpn<|pad|>" * 3 + "qonm"
     assert batch["negative_mask"].tolist() == [[True, False]] * 3 + [[True, True]]
     assert (batch["positive_ids"] == batch["positive_ids"][0]).tolist() == [True, True, True, False]
+
+
+def test_a_file_that_changes_and_keeps_its_size_and_time_is_tokenised_again(tmp_path):
+    text = "a" * 2**21
+    first = module(TextData, tmp_path, text + "b" + text)
+    before = os.stat(first.path)
+    Path(first.path).write_text(text + "c" + text)
+    os.utime(first.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert first.load().tokens[len(text)] == ord("c")
+
+
+@pytest.mark.parametrize("depth", [101, 900, 5000])
+@pytest.mark.parametrize("as_string", [False, True])
+def test_a_field_that_is_nested_past_the_limit_is_refused(tmp_path, depth, as_string):
+    messages = f'[{{"role": "user", "content": "a", "more": {"[" * depth}{"]" * depth}}}]'
+    path = tmp_path / "deep.jsonl"
+    path.write_text(f'{{"messages": {json.dumps(messages) if as_string else messages}}}')
+    with pytest.raises(ValueError, match=r"line 1: .* nested too deeply: the limit is 100 levels"):
+        SupervisedData(TOKENIZER, str(path), cache_dir=str(tmp_path)).load()

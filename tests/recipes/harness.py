@@ -41,10 +41,10 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def train(ranks, out_dir, overrides="", refused=None, says=False):
+def train(ranks, out_dir, overrides="", refused=None, says=False, quick=QUICK):
     """The run's metrics, or with `says` what it printed."""
     sizes = "" if "model.source" in overrides else SMALL
-    overrides = [*f"{sizes} {QUICK} {overrides}".split(), f"out_dir={out_dir}"]
+    overrides = [*f"{sizes} {quick} {overrides}".split(), f"out_dir={out_dir}"]
     printed = ranks(world_size(load(overrides)), _on_rank, train_rank, (overrides, None), refused)[0]
     return printed if refused or says else lines(f"{out_dir}/metrics.jsonl")
 

@@ -27,6 +27,13 @@ from nemo_distloss.runs.recipe import recipes
         ("trainer.lr=null", "trainer.lr needs a value, got null"),
         ("trainer.seed=4294967296", "trainer.seed must be in"),
         pytest.param("trainer.lr=" + "[" * 2000 + "]" * 2000, "nested too deeply", id="nested"),
+        ("data.seq_length=1000000000", "data.seq_length must be below the limit of 1,000,000,000"),
+        ("data.micro_batch_size=1000000000", "data.micro_batch_size must be below the limit"),
+        ("data.global_batch_size=1000000000000", "data.global_batch_size must be below the limit"),
+        ("trainer.max_steps=1000000000", "trainer.max_steps must be below the limit"),
+        ("trainer.epochs=1e30", "trainer.epochs must be below the limit"),
+        ("trainer.epochs=0", "trainer.epochs must be positive"),
+        ("trainer.epochs=2 trainer.max_steps=5", "one of trainer.max_steps and trainer.epochs"),
         ("parallel.tp=0", "parallel.tp must be at least 1"),
         ("parallel.ep=2", "need a model with experts"),
         ("recipe=moe parallel.ep=2", r"parallel.dp \* parallel.tp \* parallel.cp = 1 .* parallel.ep"),
@@ -64,6 +71,7 @@ from nemo_distloss.runs.recipe import recipes
     ],
 )
 def test_what_cannot_run_is_refused_by_its_keys(overrides, message):
+    Path("README.md").write_text("Some text.")
     with pytest.raises(ValueError, match=message):
         load(overrides.split())
 
@@ -157,6 +165,28 @@ def test_an_empty_key_neither_makes_nor_removes_a_group(tmp_path, recipe, key):
 def test_deep_nesting_is_named(tmp_path, text):
     with pytest.raises(ValueError, match=r"run\.yaml is nested too deeply"):
         from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"])
+def test_aliases_of_aliases_are_refused(tmp_path, level):
+    levels = [f"k{n}: &k{n} " + level.format(", ".join([f"*k{n - 1}"] * 9)) for n in range(1, 12)]
+    with pytest.raises(ValueError, match="more than the limit of 10,000 values"):
+        from_yaml(tmp_path, "\n".join(["k0: &k0 {a: 1}", *levels]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("", (None, 0, 0.01)),
+        ("model.moe.aux_loss=0.02", (None, 0.02, 0)),
+        ("model.moe.aux_loss=0", (None, 0, 0)),
+        ("model.moe.balance_over_dp=true", (None, 0.01, 0)),
+        ("model=moe_top2", (1.25, 0.01, 0)),
+    ],
+)
+def test_the_balance_loss_is_the_one_that_was_asked_for(overrides, expected):
+    moe = load(["recipe=moe", *overrides.split()]).model.moe
+    assert (moe.capacity_factor, moe.aux_loss, moe.seq_aux_loss) == expected
 
 
 @pytest.mark.parametrize("recipe", ["moe", "dpo", "embedding"])

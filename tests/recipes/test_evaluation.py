@@ -104,7 +104,7 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
 
     data = f"data.path={tmp_path}/corpus.bin"
     train(megatron_ranks, tmp_path / "all", f"{data} data.tokenizer=bytes data.validation_fraction=0")
-    assert evaluated(str(tmp_path / "all"), None, [data]).config.data.max_validation_samples == 1024
+    assert evaluated(str(tmp_path / "all"), None, [data]).config.data.max_validation_samples is None
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "bert", "dpo"])

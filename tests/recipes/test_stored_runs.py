@@ -13,7 +13,8 @@ from nemo.lightning import io
 from nemo_distloss import stored
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.tokenizer import Tokenizer
-from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, lines, train
+from nemo_distloss.runs.config import load
+from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, evaluate, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TINY = "model.num_layers=1 model.hidden_size=8 model.ffn_hidden_size=8 model.num_attention_heads=2"
@@ -47,6 +48,7 @@ def test_a_stored_run_keeps_its_tokens_its_rate_and_its_rotary_base(megatron_ran
     """A new run would differ in all three. It is resumed twice, so that the record that we write is read too."""
     name = f"{recipe}-from-source"
     shutil.copytree(FIXTURES / name, tmp_path / "run")
+    shutil.copytree(FIXTURES / "source", "tests/fixtures/source")
     overrides = f"recipe={recipe} model.source=tests/fixtures/source data.path={FIXTURES / data}"
     for steps in (3, 4):
         rows = train(megatron_ranks, tmp_path / "run", f"{overrides} trainer.max_steps={steps}")
@@ -57,6 +59,29 @@ def test_a_stored_run_keeps_its_tokens_its_rate_and_its_rotary_base(megatron_ran
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.rope_theta, config.eos_token_id, hasattr(config, "rope_parameters")) == (10000, [2, 3], False)
+
+
+COMMANDS = {
+    "dpo-format-3": f"recipe=dpo {TINY} data.path=long-pairs.jsonl",
+    "sft-format-3": "recipe=sft model.source=source data.path=chats",
+    "moe-format-3": f"recipe=moe {TINY} data.path=text.txt data.seq_length=32",
+    "embedding-format-3": f"recipe=embedding {TINY} data.tokenizer=bytes data.path=long-triplets.jsonl",
+    "embedding-format-2": f"recipe=embedding {TINY} data.tokenizer=bytes data.path=long-triplets.jsonl",
+}
+
+
+@pytest.mark.parametrize(("name", "command"), COMMANDS.items(), ids=COMMANDS)
+def test_a_stored_run_keeps_the_defaults_that_it_began_with(megatron_ranks, name, command):
+    """A new run would have other lengths, splits, negatives or experts."""
+    shutil.copytree(FIXTURES, ".", dirs_exist_ok=True)
+    assert load([*command.split(), f"out_dir={name}"]).trainer.max_steps == (50 if "embedding" in name else 100)
+    validated = lines(f"{name}/validation.jsonl")[-1]["val_loss"]
+    assert evaluate(megatron_ranks, name)["val_loss"] == pytest.approx(validated, 1e-4)
+    for steps in (3, 4):
+        rows = train(megatron_ranks, name, f"{command} trainer.max_steps={steps}", quick="trainer.warmup_steps=0")
+    assert_same_run(rows, lines(f"{name}-4-steps.jsonl"))
+    assert rows[:2] == lines(FIXTURES / name / "metrics.jsonl")
+    assert main(["export", name, "out"]) == 0
 
 
 def test_a_setting_that_the_release_did_not_record_still_stops_an_export(tmp_path, capsys):
