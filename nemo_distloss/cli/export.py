@@ -16,7 +16,8 @@ def run(options: Namespace) -> int:
     source, checkpoint = run_and_checkpoint(Path(options.run), options.checkpoint)
     record = files.read_record(source)
     folder = Path(options.folder)
-    if folder.exists() and any(path.name != PARTIAL for path in folder.iterdir()):
+    was_cut_short = (folder / PARTIAL).is_dir()
+    if folder.exists() and any(folder.iterdir()) and not was_cut_short:
         raise ValueError(f"{folder} is not empty")
     require_nemo()
     entries = check_index(checkpoint / "weights", options.trust_checkpoint)

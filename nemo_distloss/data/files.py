@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nemo_distloss.data.record import Record
 from nemo_distloss.data.records import records
-from nemo_distloss.data.splits import splits_of
+from nemo_distloss.data.splits import names_a_training_split, splits_of
 from nemo_distloss.data.tables import csv_records, header_separator, parquet_records
 from nemo_distloss.data.text import CODECS, blocks
 
@@ -95,10 +95,11 @@ def has_validation_split(pattern: str) -> bool:
     return {"train", "validation"} <= splits_of(pattern, paths_of(pattern)).keys()
 
 
-def held_out_paths(pattern: str, by_split: bool) -> list[Path]:
-    """Of a dataset that has something to train on too, only the validation split."""
+def held_out_paths(pattern: str, training: str | None, by_split: bool) -> list[Path]:
+    """All that ``pattern`` names, unless it is a dataset with a training split too: then its validation split."""
     paths = paths_of(pattern)
-    return splits_of(pattern, paths)["validation"] if by_split and has_validation_split(pattern) else paths
+    is_dataset = by_split and (pattern == training or names_a_training_split(pattern, paths))
+    return splits_of(pattern, paths)["validation"] if is_dataset and has_validation_split(pattern) else paths
 
 
 def training_paths(pattern: str, held_out: str | None, by_split: bool) -> list[Path]:
@@ -112,7 +113,7 @@ def training_paths(pattern: str, held_out: str | None, by_split: bool) -> list[P
                 "To train on those files, choose them with a glob."
             )
         paths = splits["train"]
-    excluded = {path.resolve() for path in held_out_paths(held_out, by_split)} if held_out else set()
+    excluded = {path.resolve() for path in held_out_paths(held_out, pattern, by_split)} if held_out else set()
     if not (paths := [path for path in paths if path.resolve() not in excluded]):
         raise ValueError(f"data.validation_path holds out all of {pattern}, which leaves nothing to train on")
     return paths

@@ -1,6 +1,7 @@
 """Megatron's ``.bin`` and ``.idx`` files."""
 
 import copy
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,16 @@ def corpus_prefixes(data: object) -> list[str]:
     built_from = getattr(data, "build_kwargs", {})
     blends = built_from.get("blend_per_split") or [built_from.get("blend")]
     return [prefix for blend in blends if blend for prefix in blend[0]]
+
+
+def _check_whole(prefix: str) -> None:
+    try:
+        corpus = IndexedDataset(prefix)
+    except (AssertionError, ValueError, KeyError, struct.error) as error:
+        raise ValueError(f"{prefix}.idx is damaged, or {prefix}.bin is empty: {error}") from None
+    needed = int(corpus.sequence_lengths.sum(dtype="int64")) * corpus.index.dtype_size
+    if (size := Path(f"{prefix}.bin").stat().st_size) < needed:
+        raise ValueError(f"{prefix}.bin is damaged: it has {size:,} bytes, and its index describes {needed:,}")
 
 
 @storable
@@ -40,6 +51,8 @@ class IndexedData(llm.PreTrainingDataModule):
         return (tokens - 1) // self.seq_length
 
     def setup(self, stage: str = "") -> None:
+        for prefix in corpus_prefixes(self):
+            _check_whole(prefix)
         self.index_digest = " ".join(digests([Path(f"{prefix}.idx") for prefix in corpus_prefixes(self)]))
         if self.epochs is not None:
             set_steps(self.trainer, self.epochs, self._training_samples() / self.global_batch_size)

@@ -187,7 +187,9 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
 
     def setup(self, stage: str) -> None:
         self.store = self.load()
-        held_out_files = held_out_paths(self.validation_path, self._knows_splits) if self.validation_path else []
+        held_out_files = (
+            held_out_paths(self.validation_path, self.path, self._knows_splits) if self.validation_path else []
+        )
         self.stores = (
             [self.store, self._stored(self.validation_path, held_out_files)] if held_out_files else [self.store]
         )
@@ -244,7 +246,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
     def _collate_samples(self, samples: list[Any]) -> Batch:
         assert self.trainer is not None
         batch = self.collate(samples)
-        config = self.trainer.lightning_module.config
+        config: Any = self.trainer.lightning_module.config
         if self.run_format < 4 and config.num_moe_experts and config.transformer_layer_spec is gpt_layers:
             batch.pop("padding_mask", None)  # such a run began on Megatron's own MoE layer, which takes none
         return batch

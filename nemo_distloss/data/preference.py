@@ -42,6 +42,7 @@ class PreferenceData(DataModule):
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         renderer = Renderer(self.tokenizer, findings, self.started)
         limit = self.seq_length + 1  # the last token is only a label
+        differs = False
         if not files:
             findings.note("The pairs are synthetic: a line of the Python reference against its own words, shuffled.")
         for record in self.records(files, findings, synthetic_pairs()):
@@ -66,7 +67,13 @@ class PreferenceData(DataModule):
             chosen, rejected = (answer[: limit - kept] for answer in answers)
             if np.array_equal(chosen, rejected):
                 findings.count("{} pairs have the same tokens for both answers, and so teach no preference", record)
+            else:
+                differs = True
             yield from (prompt[-kept:], chosen, rejected, reference)
+        if findings.records and not differs and self.run_format >= 4:
+            raise ValueError(
+                f"in none of {findings.records} pairs do the answers differ within data.seq_length = {self.seq_length}"
+            )
 
     def samples_in(self, store: Store) -> int:
         return len(store) // 4

@@ -27,6 +27,7 @@ from nemo_distloss.distributed.groups import Groups, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch import with_boundary_count
+from nemo_distloss.megatron.instances import call_as_each_step_starts
 from nemo_distloss.megatron.uncounted import EqualCounts
 from nemo_distloss.megatron.wrappers import MODELS_TAKE_PADDING, groups_of
 from nemo_distloss.vocab.linear_head import Forecast, LinearHead
@@ -145,6 +146,7 @@ class Objective:
 
     def forget_step(self) -> None:
         """Drop the count of a step that was cut short."""
+        self.equal_counts.end_step()
         self._step = None
 
     def weight_in_backward(self, term: str, config: TransformerConfig) -> Tensor | None:
@@ -188,7 +190,8 @@ class Objective:
         """What the schedule needs for one micro-batch, ending in a report of ``{term: [sum, count]}``.
 
         A step that was not counted needs ``config.calculate_per_token_loss`` and one term, or else micro-batches with
-        equal counts. Otherwise its backward pass raises. Such a step ends at ``reduce``, or when an optimizer steps.
+        equal counts. Otherwise its backward pass raises. Such a step ends at ``reduce``, when an optimizer
+        steps, or when the schedule starts another on ``model``.
         """
         step = self._step
         batch = self._micro_batch(batch)
@@ -227,6 +230,8 @@ class Objective:
             rule = "without DistLoss or ForwardStep, a micro-batch's count must be a whole number"
             check_values((count - count.round()).abs() < 1e-6, rule, count.item)
             return sums[term], count.round().int()
+        if self._model is not None:
+            call_as_each_step_starts(self._model, self.equal_counts.end_step)
         tokens = self._tokens(batch, config)
         totals = all_reduce(torch.stack([*(counts[term] for term in sums), tokens]), batch.groups.dp_cp)
         share = _share(sums, dict(zip(sums, totals[:-1], strict=True)))

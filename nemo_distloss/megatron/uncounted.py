@@ -17,8 +17,7 @@ class EqualCounts:
         self._is_hooked = False
 
     def check(self, counts: Tensor) -> None:
-        if (first := self._first) is None:
-            first = self._first = counts
+        first = counts if self._first is None else self._first
         if not self._is_hooked:
             self._is_hooked = True
             ours = weakref.proxy(self)
@@ -28,7 +27,9 @@ class EqualCounts:
             "Objective.count, or give ForwardStep a model in train() mode. A mean of means needs micro-batches that "
             "have equal counts"
         )
+        self._first = None  # for a program that catches the error
         check_values(torch.isclose(counts, first), rule, lambda: f"{first.tolist()} and {counts.tolist()}")
+        self._first = first
 
     def end_step(self) -> None:
         self._first = None

@@ -1,17 +1,23 @@
 """Finds how many columns of a model's output layer are tokens. The others pad it for TP, and are in no softmax."""
 
 import sys
+from itertools import chain
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 
-from nemo_distloss.megatron.instances import kept_on
+from nemo_distloss.megatron.instances import kept_on, of_megatrons_callers
 
 
 def _of_the_stack(core: LanguageModule) -> int:
-    """The configs of NeMo and Megatron-Bridge have it. Megatron-LM's has only the padded size, so ask its tokenizer."""
+    """Megatron-LM's config has only the padded size, so its tokenizer is asked.
+
+    The model's own config has the real one under NeMo, and under Bridge's model providers. With Bridge's model builders
+    only the running loop's state has it.
+    """
     tokenizer = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_TOKENIZER", None)
-    size = getattr(core.config, "vocab_size", None) or getattr(tokenizer, "vocab_size", None)
-    return min(size or core.vocab_size, core.vocab_size)
+    bridge_models = (state.cfg.model for state in of_megatrons_callers("global_state") if hasattr(state, "cfg"))
+    sizes = (getattr(each, "vocab_size", None) for each in chain([core.config, tokenizer], bridge_models))
+    return min(next(filter(None, sizes), core.vocab_size), core.vocab_size)
 
 
 def settle_vocabulary(core: LanguageModule, given: int | None) -> int | None:

@@ -13,15 +13,19 @@ _RANKING_SETTINGS = {
 }
 
 
-def _settings_around(config: object, data: object) -> Iterator[tuple[str, dict[str, Any]]]:
+def _settings_around(trainer: Any, config: object) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "model.config", vars(config)
-    yield "data", getattr(data, "__dict__", {})
+    yield "data", getattr(trainer.datamodule, "__dict__", {})
     for name in ("dataset_kwargs", "options"):  # NeMo's data modules, and ours
-        if isinstance(options := getattr(data, name, None), dict):
+        if isinstance(options := getattr(trainer.datamodule, name, None), dict):
             yield f"data.{name}", options
+    for name in ("train_dataloader", "val_dataloaders"):  # once they are built, their datasets show the defaults too
+        holder = getattr(trainer, name, None)
+        while (holder := getattr(holder, "__dict__", {}).get("dataset")) is not None:
+            yield "the dataset", getattr(holder, "__dict__", {})
 
 
-def check_settings_agree(loss: Loss, config: object, data: object) -> None:
+def check_settings_agree(loss: Loss, trainer: Any, config: object) -> None:
     if not isinstance(loss, RankingLoss):
         return
     ours = {name: getattr(loss, option) for name, option in _RANKING_SETTINGS.items()}
@@ -29,7 +33,7 @@ def check_settings_agree(loss: Loss, config: object, data: object) -> None:
         ours["global_in_batch_negatives"] = loss.gather
     conflicts = [
         f"the loss has {_RANKING_SETTINGS.get(name, name)}={value}, but {owner} has {name}={settings[name]}"
-        for owner, settings in _settings_around(config, data)
+        for owner, settings in _settings_around(trainer, config)
         for name, value in ours.items()
         if settings.get(name, value) != value
     ]

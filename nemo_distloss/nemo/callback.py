@@ -91,6 +91,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         self._reductions: dict[str, Reduction] = {}
         self._totals: Report = {}  # of the validation or test that is running
         self._testing = ExitStack()
+        self._checked: set[str] = set()  # the stages that have run
         #: What the loss reported for the last training step, and for the last validation, on every rank.
         self.metrics: dict[str, float] = {}
         self.validation_metrics: dict[str, float] = {}
@@ -108,7 +109,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         else:
             training = counterpart(self.loss)
             validation = training.for_validation()
-        check_settings_agree(training.objective.loss, pl_module.config, trainer.datamodule)
+        check_settings_agree(training.objective.loss, trainer, pl_module.config)
         self._reductions = {"training": training, "validation": validation, "test": validation}
         drop_last = validation.val_drop_last if self.val_drop_last is None else self.val_drop_last
         modes = ["test"] if drop_last else ["test", "validation"]
@@ -136,6 +137,11 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         stage = stage_of(step)
         if (reduction := self._reductions.get(stage)) is None:
             return
+        if stage not in self._checked:  # again, now that the datasets exist
+            check_settings_agree(
+                self._reductions.get("training", reduction).objective.loss, step.trainer, step.pl_module.config
+            )
+            self._checked.add(stage)
         if stage != "test":
             set_loss_reduction(step.pipeline, stage, reduction)
         DrivenStep(step, reduction, self._head_for(step.trainer.lightning_module), self.groups).start()

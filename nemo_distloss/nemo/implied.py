@@ -13,7 +13,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.megatron.instances import call_as_each_trainer_starts
-from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.callback import DistLoss, stage_of
 from nemo_distloss.nemo.reductions import Reduction
 
@@ -32,8 +31,6 @@ class _ImpliedDistLoss(DistLoss):
         if not isinstance(reduction, Reduction) or step is self._last_step:
             return
         self._last_step = step  # NeMo lists the callback twice if it joins while the pipeline is being built
-        if stage == "training":
-            check_settings_agree(reduction.objective.loss, step.pl_module.config, step.trainer.datamodule)
         if stage == "validation" and not reduction.val_drop_last:
             raise ValueError(
                 "val_drop_last=False must change the data loader before it is built: add trainer.callbacks+=distloss, "

@@ -25,11 +25,11 @@ from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.models.vetting import check_index
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
-from nemo_distloss.runs.files import format_in
+from nemo_distloss.runs.files import FORMAT, format_in
 from nemo_distloss.runs.recipe import Recipe
 from nemo_distloss.runs.schema import Config, Lora, Moe
-from nemo_distloss.runs.source import HubSource, chosen_embedder, hub_source
-from nemo_distloss.runs.validate import check_model_fits
+from nemo_distloss.runs.source import HubSource, chosen_embedder, hub_source, origin_of_source
+from nemo_distloss.runs.validate import DECODER_POSITIONS, check_model_fits
 
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
 _RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
@@ -161,13 +161,16 @@ def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     ):
         raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a {kind.__name__}")
     model = run.Config(llm.GPTModel if kind is LoraModel else kind, fdl.cast(run.Config, stored.config))
-    if model.config.transformer_layer_spec is llm.gpt.model.base.default_layer_spec:
+    if model.config.transformer_layer_spec in (llm.gpt.model.base.default_layer_spec, gpt_layers):
         # Before 0.16 Megatron's own MoE layer cannot leave padding out.
         pads_experts = recipe.varying_lengths and model.config.num_moe_experts and format_in(Path(config.out_dir)) >= 4
         model.config.transformer_layer_spec = run.Partial(moe_layers) if pads_experts else gpt_layers
     for name in list(model.config.__arguments__):
         if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
             delattr(model.config, name)
+    if config.data.seq_length is None and model.config.position_embedding_type == "rope":
+        has_a_limit = origin_of_source(str(checkpoint), FORMAT).files  # otherwise that is only its former window
+        config.data.seq_length = max(model.config.seq_length, 0 if has_a_limit else DECODER_POSITIONS)
     check_model_fits(config, fdl.ordered_arguments(model.config, include_defaults=True))
     tokenizer = _stored_tokenizer(config, recipe, described, model.config.vocab_size, checkpoint)
     return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=adapter_scale(described))

@@ -21,7 +21,7 @@ NEEDED_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_h
 _OF_SOME_FAMILIES = ("rotary_base", "num_query_groups", "tie_embeddings", "moe")
 _MAX_SEED = 2**32 - 2**20  # numpy takes 32 bits, and Megatron adds to the seed by rank
 # A model from scratch gets as many positions as its family is known for, if data.seq_length leaves that open.
-_DECODER_POSITIONS = 8192
+DECODER_POSITIONS = 8192
 _ENCODER_POSITIONS = 512
 _LIMITED = {
     "data": ("seq_length", "micro_batch_size", "global_batch_size"),
@@ -227,7 +227,7 @@ def _check_data(config: Config, recipe: Recipe) -> None:
             chosen = training_paths(data.path, data.validation_path, by_split)
             data_files(data.path, data.format, recipe.reads_prose, chosen)
         if data.validation_path is not None:
-            chosen = held_out_paths(data.validation_path, by_split)
+            chosen = held_out_paths(data.validation_path, data.path, by_split)
             data_files(data.validation_path, data.format, recipe.reads_prose, chosen)
     elif data.path is not None:
         existing_file(data.path)
@@ -335,7 +335,7 @@ def validate(config: Config, recipe: Recipe) -> None:
     if parallel.sequence_parallel and parallel.tp > 1 and recipe.encoder:
         raise ValueError(f"recipe={config.recipe} does not support parallel.sequence_parallel")
     if model.source is None:
-        positions = _ENCODER_POSITIONS if recipe.encoder else _DECODER_POSITIONS
+        positions = _ENCODER_POSITIONS if recipe.encoder else DECODER_POSITIONS
         config.data.seq_length = config.data.seq_length or positions
         _check_something_is_adapted(model.lora, model.moe is not None and model.moe.layer_freq == 1)
         _settle_layout(config, model)

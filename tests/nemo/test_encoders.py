@@ -21,6 +21,7 @@ from nemo_distloss.megatron import FusedHead
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.layers import Norm
 from nemo_distloss.models.specs import encoder_block, gpt_layers
+from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.reductions import counterpart
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
@@ -286,3 +287,10 @@ def test_a_ranking_loss_must_agree_with_the_model_and_the_data(options, negative
     with pytest.raises(ValueError, match=message) if message else nullcontext():
         callback.setup(trainer, SimpleNamespace(config=llm.Llama32EmbeddingConfig1B(apply_rope_fusion=False)), "fit")
         assert callback.formula.num_hard_negatives == 4
+
+
+def test_a_ranking_loss_must_agree_with_a_datasets_default():
+    loader = SimpleNamespace(dataset=SimpleNamespace(num_hard_negatives=1))
+    trainer = SimpleNamespace(datamodule=SimpleNamespace(dataset_kwargs={}), train_dataloader=loader)
+    with pytest.raises(ValueError, match="num_hard_negatives=4, but the dataset has num_hard_negatives=1"):
+        check_settings_agree(dl.losses.RankingLoss(4), trainer, SimpleNamespace())

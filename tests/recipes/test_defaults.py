@@ -63,6 +63,13 @@ def test_a_corpus_that_is_rebuilt_is_indexed_again(megatron_ranks):
     assert_same_run(*rows, 1e-6)
 
 
+@pytest.mark.parametrize("name", ["corpus.bin", "corpus.idx"])
+def test_a_file_of_megatrons_that_is_cut_off_is_named(megatron_ranks, name):
+    write_bin("corpus", torch.randint(256, (100, 50)))
+    os.truncate(name, 500)
+    train(megatron_ranks, "run", "data.path=corpus.bin data.tokenizer=bytes", refused=f"{name} is damaged")
+
+
 def test_an_epoch_of_megatrons_files_and_a_whole_validation_file(megatron_ranks):
     model, _ = source()
     write_bin("corpus", torch.randint(113, (20, 40)))
@@ -85,6 +92,12 @@ def test_answers_that_differ_only_at_their_ends_have_a_gradient(megatron_ranks):
     (row,) = train(megatron_ranks, "run", "recipe=dpo model.source=source data.path=pairs.jsonl", quick="")
     assert row["grad_norm"] > 0.1
     assert json.loads(Path("run/run.json").read_text())["data"]["seq_length"] == 8192
+
+    train(megatron_ranks, "short", "recipe=dpo model.source=source data.path=pairs.jsonl", refused="none of 9 pairs")
+
+    train(megatron_ranks, "pretrained")  # on windows of 32, which are no limit of a rotary model's
+    (row,) = train(megatron_ranks, "aligned", "recipe=dpo model.source=pretrained data.path=pairs.jsonl", quick="")
+    assert row["grad_norm"] > 0.1
 
     write("pairs.jsonl", [pair | {"ref_chosen_logps": -1, "ref_rejected_logps": -2} for pair in pairs])
     refused = "line 1: the pair needs 404 positions, .* reference log-probs"

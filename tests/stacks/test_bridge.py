@@ -1,5 +1,6 @@
 """``ForwardStep()`` in Megatron-Bridge's own ``pretrain`` and ``finetune``. Only the ranks import Bridge."""
 
+import copy
 import json
 import os
 import random
@@ -24,6 +25,7 @@ from transformers import PreTrainedTokenizerFast
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep, model_log_probs
+from nemo_distloss.megatron.wrappers import language_model
 from tests.parity import layout_id, whole
 
 LLAMA = {
@@ -104,6 +106,17 @@ def train(
     with printing() as printed, mock.patch.object(dist, "new_subgroups_by_enumeration", on_gloo):
         (bridge.finetune if tunes else bridge.pretrain)(run, step, callbacks=callbacks)
     return SimpleNamespace(steps=record.steps, seen=loss.seen, printed=printed.getvalue(), **vars(found))
+
+
+def without_a_size_in_the_config(model, _):
+    """As with Bridge's model builders, whose model holds a plain ``TransformerConfig``."""
+    core = language_model(model[0])
+    trained = model_log_probs(model, [text(2)])
+    del core._distloss_vocab_size
+    core.config = copy.copy(core.config)
+    core.config.vocab_size = None
+    torch.testing.assert_close(model_log_probs(model, [text(2)]), trained)
+    return core.vocab_size
 
 
 class Corpus(SimpleNamespace):
@@ -255,3 +268,8 @@ def failing(error, problem, *args, **options):
 
 def test_a_nan_stops_the_run(megatron_ranks, corpus):
     megatron_ranks(1, failing, RuntimeError, "found NaN in local forward loss", Corpus(paths=corpus), factor=torch.nan)
+
+
+def test_log_probs_find_the_vocabulary_in_the_running_loop(megatron_ranks, corpus):
+    (result,) = megatron_ranks(1, train, Corpus(paths=corpus), then=without_a_size_in_the_config)
+    assert result.then > VOCABULARY
