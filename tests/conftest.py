@@ -3,6 +3,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # First, because libraries find their caches when they are imported. Every process of a test inherits these.
 _HOME = tempfile.mkdtemp(prefix="distloss-home-")
@@ -51,8 +52,17 @@ def _outside_the_checkout(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path_factory):
     """A run in the user's ``runs/`` would change what a config means."""
-    with tempfile.TemporaryDirectory(dir=tmp_path_factory.getbasetemp()) as folder, contextlib.chdir(folder):
+    with contextlib.chdir(tempfile.mkdtemp(dir=tmp_path_factory.getbasetemp())):  # it stays, as the ranks do
         yield
+
+
+@pytest.fixture
+def released_inputs():
+    """The stored runs of format 1 name their data and their source by these relative paths."""
+    fixtures = Path(__file__).with_name("fixtures")
+    shutil.copytree(fixtures / "source", "tests/fixtures/source")
+    for path in filter(Path.is_file, fixtures.iterdir()):
+        shutil.copy(path, "tests/fixtures")
 
 
 @pytest.fixture(autouse=True)

@@ -51,8 +51,6 @@ def _former_defaults(config: Config, record: dict[str, Any]) -> dict[str, Any]:
     values = {}
     if config.data.seq_length is None:
         values["data.seq_length"] = record["data"].get("seq_length")
-    if hasattr(config.loss, "pool"):
-        values["loss.pool"] = record["loss"]["pool"]
     if config.model.moe is not None and (weights := record["model"].get("moe_aux_loss_coeff")) is not None:
         names = "model.moe.aux_loss", "model.moe.seq_aux_loss"
         values |= dict(zip(names, weights if isinstance(weights, list) else [weights, 0.0], strict=True))
@@ -70,8 +68,9 @@ def fit_defaults(config: Config, given: Collection[str]) -> None:
         config.trainer.keep_checkpoints = record.get("keep_checkpoints", 0)
     if config.model.moe is not None:
         _fit_balance_loss(config.model.moe, given)
-    if not getattr(loss, "global_in_batch_negatives", True) and "loss.pool" not in given:
-        loss.pool = "micro_batch"
+    if hasattr(loss, "pool") and "loss.pool" not in given:
+        usual = loss.pool if loss.global_in_batch_negatives else "micro_batch"
+        loss.pool = record["loss"]["pool"] if record else usual
     if record and record["format"] < 4:
         for key, value in _former_defaults(config, record).items():
             *groups, name = key.split(".")

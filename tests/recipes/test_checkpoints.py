@@ -120,6 +120,7 @@ READERS = {
 
 @pytest.mark.parametrize("damage", [cut, garble, Path.unlink], ids=["cut", "garbled", "lost"])
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.usefixtures("released_inputs")
 def test_a_damaged_file_is_named_in_one_line_before_any_rank_starts(tmp_path, capsys, name, damage):
     run = stored_run(tmp_path)
     can_be_lost = name.startswith("checkpoints") or name == "tokenizer/tokenizer.json"

@@ -88,8 +88,8 @@ def test_a_run_of_the_release_keeps_its_mean(megatron_ranks, tmp_path):
     folder = source(tmp_path, Dense(32, 8), prompts=PROMPTS)
     shutil.move(folder / "modules.json", tmp_path)
     overrides = f"recipe=embedding model.source={folder} data.max_validation_samples=2"
-    expected = train(megatron_ranks, tmp_path / "straight", overrides)
-    train(megatron_ranks, tmp_path / "run", f"{overrides} trainer.max_steps=1")
+    expected = train(megatron_ranks, tmp_path / "straight", f"{overrides} loss.pool=micro_batch")
+    train(megatron_ranks, tmp_path / "run", f"{overrides} loss.pool=micro_batch trainer.max_steps=1")
     record = json.loads((tmp_path / "run/run.json").read_text())
     del record["model"]["embedder"], record["loss"]["pool"]
     (tmp_path / "run/run.json").write_text(json.dumps(record))

@@ -108,6 +108,7 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "bert", "dpo"])
+@pytest.mark.usefixtures("released_inputs")
 def test_a_run_of_the_release(megatron_ranks, tmp_path, recipe):
     run = shutil.copytree(FIXTURES / recipe, tmp_path / "run")
     Tokenizer(encoder=recipe == "bert").tokenizer.save_pretrained(run / "tokenizer")
@@ -119,6 +120,7 @@ def test_a_run_of_the_release(megatron_ranks, tmp_path, recipe):
     ("key", "message"),
     [("trainer.lr=1", "eval takes"), ("data.seq_length=16", "needs a data.path"), ("parallel.tp=3", "impossible")],
 )
+@pytest.mark.usefixtures("released_inputs")
 def test_keys_that_cannot_apply_are_refused(capsys, key, message):
     assert main(["eval", str(FIXTURES / "gpt"), key]) == 1
     assert message in capsys.readouterr().err

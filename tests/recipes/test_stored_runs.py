@@ -44,11 +44,11 @@ def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe,
 
 
 @pytest.mark.parametrize(("recipe", "data"), [("dpo", "marked-pairs.jsonl"), ("gpt", "text.csv")])
+@pytest.mark.usefixtures("released_inputs")
 def test_a_stored_run_keeps_its_tokens_its_rate_and_its_rotary_base(megatron_ranks, tmp_path, recipe, data):
     """A new run would differ in all three. It is resumed twice, so that the record that we write is read too."""
     name = f"{recipe}-from-source"
     shutil.copytree(FIXTURES / name, tmp_path / "run")
-    shutil.copytree(FIXTURES / "source", "tests/fixtures/source")
     overrides = f"recipe={recipe} model.source=tests/fixtures/source data.path={FIXTURES / data}"
     for steps in (3, 4):
         rows = train(megatron_ranks, tmp_path / "run", f"{overrides} trainer.max_steps={steps}")
