@@ -223,7 +223,7 @@ class Objective:
         single = len(sums) == 1
         of_tokens = term == self.loss._token_term
         dense = getattr(config, "num_moe_experts", None) is None  # an MoE layer takes the count to be tokens
-        if not sums[term].requires_grad:  # in validation only the report matters
+        if not any(total.requires_grad for total in sums.values()):  # in validation only the report matters
             return (sums[term],)
         if per_token and single and (dense or of_tokens):
             count = counts[term]
@@ -238,9 +238,7 @@ class Objective:
         share.register_hook(lambda _: self.equal_counts.check(totals if per_token else totals[:-1]))
         if per_token:
             return share * totals[-1].to(share.dtype), tokens.int()
-        if (
-            single and of_tokens
-        ):  # as NeMo's own reductions return it: a sum, and the count that the schedule divides by
+        if single and of_tokens:  # a sum and its count, as NeMo's own reductions return them
             count = counts[term].round().int()
             return share * size_of(batch.groups.dp_cp) * count.clamp(min=1), count
         return (share * size_of(batch.groups.dp),)
