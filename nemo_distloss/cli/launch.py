@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ import torch
 
 from nemo_distloss import _console
 from nemo_distloss._errors import one_line
-from nemo_distloss.distributed.loopback import loopback_interface
+from nemo_distloss.distributed.loopback import loopback_interface, reserved_port
 
 if TYPE_CHECKING:
     from nemo_distloss.runs.schema import Config
@@ -58,12 +57,6 @@ def check_this_machine(config: "Config") -> None:
             f"the layout needs {ranks} GPUs, and there are {gpus}. To try it on the CPU, set trainer.accelerator=cpu "
             "and CUDA_VISIBLE_DEVICES to nothing."
         )
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _start(rank: int, ranks: int, port: int, job: Path, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -118,8 +111,9 @@ def launch(
     The ranks' own output goes to ``logs``; without that folder, its end is shown only if they fail.
     If they are interrupted, this exits with 128 plus the signal's number.
     """
-    with tempfile.TemporaryDirectory() as scratch:
-        job, port = Path(scratch) / "job.json", _free_port()
+    with tempfile.TemporaryDirectory() as scratch, reserved_port() as holder:
+        job = Path(scratch) / "job.json"
+        port = holder.getsockname()[1]
         description = {"module": function.__module__, "function": function.__name__, "arguments": arguments}
         job.write_text(json.dumps(description | {"logs": str(logs or scratch)}))
         processes = [_start(rank, ranks, port, job, variables or {}) for rank in range(ranks)]

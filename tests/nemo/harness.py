@@ -1,7 +1,7 @@
 """One training step through NeMo's trainer, Megatron's schedule and its DDP, and the gradient that it made."""
 
 import os
-import socket
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
@@ -17,20 +17,22 @@ from torch.utils.data import default_collate
 
 from nemo_distloss.cli.world import leave_world
 from nemo_distloss.cpu.strategy import CpuStrategy
+from nemo_distloss.distributed.loopback import reserved_port
 from nemo_distloss.megatron.weights import fill
 from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.specs import gpt_layers
 from tests.parity import copies, gradients
 
 VOCABULARY, LENGTH, SAMPLES = 37, 16, 8
+_RESERVED = ExitStack()  # the port of this rank's latest world
 
 
 def hand_world_to_lightning():
     """NeMo sets up its own process groups, so tell it this rank's place and leave."""
     port = [None]
     if dist.get_rank() == 0:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = [probe.getsockname()[1]]
+        _RESERVED.close()
+        port = [_RESERVED.enter_context(reserved_port()).getsockname()[1]]
     dist.broadcast_object_list(port)
     rank, size = dist.get_rank(), dist.get_world_size()
     leave_world()
