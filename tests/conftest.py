@@ -12,6 +12,7 @@ _OWN_CACHES = "HF_HOME HF_HUB_CACHE NEMO_HOME NEMORUN_HOME TRITON_CACHE_DIR TRIT
 for _name in _OWN_CACHES.split():
     os.environ.pop(_name, None)
 os.environ.update(HOME=_HOME, XDG_CACHE_HOME=f"{_HOME}/.cache")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from megatron.core import tensor_parallel
@@ -21,6 +22,7 @@ from nemo_distloss.megatron.moe_inputs import from_layer_arguments
 from nemo_distloss.megatron.wrappers import RELEASE, is_hybrid
 
 _Value = TypeVar("_Value")
+_kept: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -70,8 +72,8 @@ def keeping_depths(model: Any, depths: int, kept: list[Tensor]) -> Iterator[None
 
 
 def kept_on(model: nn.Module, name: str, value: _Value) -> _Value:
-    """The first value that the model was given under this name."""
-    return vars(model).setdefault(f"_distloss_{name}", value)
+    """The first value that was kept under this name for the model. It lasts as long as the model does."""
+    return _kept.setdefault(model, {}).setdefault(name, value)
 
 
 def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +12,6 @@ def test_each_kernel_compiles_once_for_any_number_of_tokens_and_loads_16_bytes()
         [sys.executable, "-m", "tests.kernels.compile_triton"],
         {**os.environ, "TRITON_INTERPRET": "0"},
     )
-    output = subprocess.run(
-        command, env=environment | {"PYTHONPATH": str(Path(__file__).parents[2])}, check=True, stdout=subprocess.PIPE
-    )
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE)
     each = {"variants": [1] * 9, "wide_loads": [True] * 7}
     assert json.loads(output.stdout) == {"sm_80": each, "sm_90": each, "sm_100": each}

@@ -1,17 +1,13 @@
 """The examples of RL and distillation learn, when run as their docstrings say."""
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 
 def printed(example, *names):
     command = [sys.executable, "-m", f"examples.{example}"]
-    result = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}, capture_output=True, text=True
-    )
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return [[float(number) for number in re.findall(rf"{name} ([\d.]+)", result.stdout)] for name in names]
 

@@ -45,8 +45,7 @@ def test_a_new_recipe_trains_a_new_family_on_a_new_loss(tmp_path):
         tmp_path / "out",
         Path(__file__).with_name("new"),
     ]
-    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run(command, env=os.environ | variables, check=True)
+    subprocess.run(command, env={**os.environ, "CUDA_VISIBLE_DEVICES": ""}, check=True)
 
     ids = torch.tensor([list((text + text[0]).encode())])
     log_probs = source(ids).logits[0, :-1].log_softmax(-1)[range(32), ids[0, 1:]]

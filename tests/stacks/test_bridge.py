@@ -24,7 +24,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.megatron import ForwardStep, model_log_probs
+from nemo_distloss.megatron import ForwardStep, instances, model_log_probs
 from nemo_distloss.megatron.wrappers import language_model
 from tests.parity import layout_id, whole
 
@@ -112,7 +112,7 @@ def without_a_size_in_the_config(model, _):
     """As with Bridge's model builders, whose model holds a plain ``TransformerConfig``."""
     core = language_model(model[0])
     trained = model_log_probs(model, [text(2)])
-    del core._distloss_vocab_size
+    del instances._kept[core]
     core.config = copy.copy(core.config)
     core.config.vocab_size = None
     torch.testing.assert_close(model_log_probs(model, [text(2)]), trained)
