@@ -90,16 +90,26 @@ def _without_a_given_format(path: Path, reads_prose: bool) -> DataFile:
     return DataFile(path, "text", None if named else f"{path} is read as plain text. If it holds records, {choose}.")
 
 
+def reads_by_split(run_format: int, validation_fraction: float) -> bool:
+    """Runs of earlier formats read every split of a dataset, and so does scoring a whole ``path``."""
+    return run_format >= 4 and validation_fraction < 1
+
+
+def _validation_split(pattern: str, paths: list[Path]) -> list[Path]:
+    """Empty unless there is something to train on beside it."""
+    splits = splits_of(pattern, paths)
+    return splits.get("validation", []) if "train" in splits else []
+
+
 def has_validation_split(pattern: str) -> bool:
-    """Beside something to train on."""
-    return {"train", "validation"} <= splits_of(pattern, paths_of(pattern)).keys()
+    return bool(_validation_split(pattern, paths_of(pattern)))
 
 
 def held_out_paths(pattern: str, training: str | None, by_split: bool) -> list[Path]:
     """All that ``pattern`` names, unless it is a dataset with a training split too: then its validation split."""
     paths = paths_of(pattern)
     is_dataset = by_split and (pattern == training or names_a_training_split(pattern, paths))
-    return splits_of(pattern, paths)["validation"] if is_dataset and has_validation_split(pattern) else paths
+    return (_validation_split(pattern, paths) if is_dataset else []) or paths
 
 
 def training_paths(pattern: str, held_out: str | None, by_split: bool) -> list[Path]:

@@ -51,9 +51,10 @@ class IndexedData(llm.PreTrainingDataModule):
         return (tokens - 1) // self.seq_length
 
     def setup(self, stage: str = "") -> None:
-        for prefix in corpus_prefixes(self):
+        prefixes = dict.fromkeys(corpus_prefixes(self))  # the held-out corpus stands for the test split too
+        for prefix in prefixes:
             _check_whole(prefix)
-        self.index_digest = " ".join(digests([Path(f"{prefix}.idx") for prefix in corpus_prefixes(self)]))
+        self.index_digest = " ".join(digests([Path(f"{prefix}.idx") for prefix in prefixes]))
         if self.epochs is not None:
             set_steps(self.trainer, self.epochs, self._training_samples() / self.global_batch_size)
         super().setup(stage)

@@ -21,7 +21,7 @@ from nemo_distloss._environment import cache_folder
 from nemo_distloss._numbers import round_up
 from nemo_distloss.data import format_1
 from nemo_distloss.data.epochs import set_steps
-from nemo_distloss.data.files import DataFile, data_files, held_out_paths, paths_of, training_paths
+from nemo_distloss.data.files import DataFile, data_files, held_out_paths, paths_of, reads_by_split, training_paths
 from nemo_distloss.data.findings import Findings
 from nemo_distloss.data.record import Record
 from nemo_distloss.data.store import Ids, Store, cached, digests
@@ -109,6 +109,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
     def samples_in(self, store: Store) -> int:
         raise NotImplementedError
 
+    @cached_property
     def longest_sample(self) -> int:
         """In positions."""
         return self.seq_length
@@ -152,8 +153,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
 
     @property
     def _knows_splits(self) -> bool:
-        """Runs of earlier formats read every split of a dataset, and so does scoring a whole ``path``."""
-        return self.run_format >= 4 and self.validation_fraction < 1
+        return reads_by_split(self.run_format, self.validation_fraction)
 
     def load(self) -> Store:
         if self.path is None:
@@ -267,10 +267,6 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
     def val_dataloader(self) -> WrappedDataLoader:
         return self._loader("validation", len(self.held_out), lambda index: self.sample(self.held_out[index]))
 
-    @cached_property
-    def _longest(self) -> int:
-        return self.longest_sample()
-
     def padded_length(self, length: int) -> int:
         """The shortest length from ``length`` up that the trainer's layout can split."""
         strategy = getattr(self.trainer, "strategy", None)
@@ -278,7 +274,7 @@ class DataModule(pl.LightningDataModule, io.IOMixin):
             return length
         # Two interleaved stages are each other's next and previous, and Megatron then swaps the shapes that they send.
         if strategy.pipeline_model_parallel_size == 2 and strategy.virtual_pipeline_model_parallel_size:
-            length = self._longest
+            length = self.longest_sample
         tp = strategy.tensor_model_parallel_size if strategy.sequence_parallel else 1
         return round_up(length, zigzag_multiple(strategy.context_parallel_size) * tp)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,7 @@ class PreferenceData(DataModule):
     def samples_in(self, store: Store) -> int:
         return len(store) // 4
 
+    @cached_property
     def longest_sample(self) -> int:
         lengths = np.concatenate([np.diff(store.offsets).reshape(-1, 4) for store in self.stores])
         return int((lengths[:, 0] + lengths[:, 1:3].max(1)).max()) - 1

@@ -1,6 +1,7 @@
 """Conversations for supervised fine-tuning, as rows or packed. Batch sizes count conversations."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -106,6 +107,7 @@ class SupervisedData(DataModule):
     def samples_in(self, store: Store) -> int:
         return len(store) // 2
 
+    @cached_property
     def longest_sample(self) -> int:
         return max(int(np.diff(store.offsets)[::2].max()) for store in self.stores) - 1
 

@@ -121,6 +121,7 @@ class TripletData(DataModule):
     def samples_in(self, store: Store) -> int:
         return len(store) // self._stored_rows
 
+    @cached_property
     def longest_sample(self) -> int:
         return max(
             int(np.diff(store.offsets).reshape(-1, self._stored_rows)[:, : self.rows].max()) for store in self.stores

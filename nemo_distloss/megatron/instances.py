@@ -71,9 +71,12 @@ def keeping_depths(model: Any, depths: int, kept: list[Tensor]) -> Iterator[None
         yield
 
 
-def kept_on(model: nn.Module, name: str, value: _Value) -> _Value:
-    """The first value that was kept under this name for the model. It lasts as long as the model does."""
-    return _kept.setdefault(model, {}).setdefault(name, value)
+def kept_on(model: nn.Module, name: str, first: Callable[[], _Value]) -> _Value:
+    """The value that ``first`` gave the first time. It is kept for as long as the model lives."""
+    values = _kept.setdefault(model, {})
+    if name not in values:
+        values[name] = first()
+    return values[name]
 
 
 def call_as_each_step_starts(model: nn.Module, action: Callable[[], None]) -> None:

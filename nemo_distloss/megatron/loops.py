@@ -64,9 +64,8 @@ class _StockLoop(Loop):
     def new_log(self, objective: Objective, trains: bool, micro_batches: int) -> StepLog:
         if not trains:
             return ValidationLog(objective)
-        console: dict[str, Any] = next(
-            of_megatrons_callers("total_loss_dict"), {}
-        )  # which neither loop shows to a callback
+        # Neither loop shows this dict to a callback.
+        console: dict[str, Any] = next(of_megatrons_callers("total_loss_dict"), {})
         return TrainingLog(objective, micro_batches, console)
 
 

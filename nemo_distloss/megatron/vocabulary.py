@@ -25,7 +25,7 @@ def settle_vocabulary(core: LanguageModule, given: int | None) -> int | None:
 
     A model keeps one size, so that the log-probs that are taken of it match those that it is trained on.
     """
-    size = kept_on(core, "vocab_size", given or _of_the_stack(core))
+    size = kept_on(core, "vocab_size", lambda: given or _of_the_stack(core))
     if given not in (None, size):
         raise ValueError(
             f"vocab_size is {given}, and this model's softmax has already run over {size} columns. Give the same "

@@ -55,7 +55,7 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
         super().setup(batch)
         self._config = getattr(forward_module, "config", None)
         if forward_module is not None:  # which may make a new reduction for each micro-batch
-            self.objective.equal_counts = kept_on(forward_module, "equal_counts", self.objective.equal_counts)
+            self.objective.equal_counts = kept_on(forward_module, "equal_counts", lambda: self.objective.equal_counts)
 
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
         return self.objective.loss_func(batch, forward_out, self._config)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_distloss._checks import SIZE_LIMIT, check_choice, check_count, check_positive, check_range
 from nemo_distloss._errors import explaining, is_refusal
-from nemo_distloss.data.files import FORMATS, data_files, held_out_paths, training_paths
+from nemo_distloss.data.files import FORMATS, data_files, held_out_paths, reads_by_split, training_paths
 from nemo_distloss.data.text import existing_file
 from nemo_distloss.models.embedder import POOLINGS
 from nemo_distloss.models.family import LORA_TARGETS, loadable_families
@@ -222,7 +222,7 @@ def _check_data(config: Config, recipe: Recipe) -> None:
     if any(map(indexed_prefix, paths)):
         _check_indexed_files(config, recipe, paths)
     elif (run_format := format_in(Path(config.out_dir))) > 1:
-        by_split = run_format >= 4 and data.validation_fraction < 1
+        by_split = reads_by_split(run_format, data.validation_fraction)
         if data.path is not None:
             chosen = training_paths(data.path, data.validation_path, by_split)
             data_files(data.path, data.format, recipe.reads_prose, chosen)
