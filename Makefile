@@ -44,7 +44,7 @@ setup-stacks: .venv-stacks/installed
 	.venv-stacks/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
-test-stacks: setup-stacks
+test-stacks: setup setup-stacks
 	.venv-stacks/bin/python -m pytest -q tests/megatron tests/stacks
 
 lint: setup

@@ -16,12 +16,8 @@ _Storable = TypeVar("_Storable", bound=Callable[..., object])
 
 _NAMES_BY_HOME = {
     "cpu.strategy": ["CpuStrategy"],
-    "data.corpus": ["BertData", "TextData"],
     "data.indexed": ["IndexedData"],
-    "data.preference": ["PreferenceData"],
-    "data.supervised": ["SupervisedData"],
-    "data.tokenizer": ["Tokenizer"],
-    "data.triplets": ["TripletData"],
+    "data.module": ["BertData", "PreferenceData", "SupervisedData", "TextData", "Tokenizer", "TripletData"],
     "losses": [
         "BertLoss",
         "BlendLoss",

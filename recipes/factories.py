@@ -20,7 +20,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
 from nemo_distloss.cpu.recipe import on_cpu
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.runs.assemble import assemble

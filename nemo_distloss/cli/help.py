@@ -14,6 +14,12 @@ _EXAMPLES = """examples:
   nemo-distloss eval runs/sft
   nemo-distloss export runs/sft my-model"""
 
+SHOW_HELP = """The tokens that are scored stand between ⟦ and ⟧. No weights are loaded, and no rank starts.
+
+examples:
+  nemo-distloss show recipe=sft model.source=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl
+  nemo-distloss show runs/sft --samples 10"""
+
 EVAL_HELP = """The last line of its output is one JSON object. Nothing in the run is changed.
 
 examples:

@@ -1,4 +1,4 @@
-"""``nemo-distloss train | eval | check | bench | export``. Each command imports what it needs when it runs."""
+"""``nemo-distloss train | show | eval | check | bench | export``. Each command imports what it needs when it runs."""
 
 import argparse
 import importlib
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nemo_distloss import __version__
 from nemo_distloss._errors import one_line
-from nemo_distloss.cli.help import EVAL_HELP, Parser, train_help
+from nemo_distloss.cli.help import EVAL_HELP, SHOW_HELP, Parser, train_help
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:
@@ -24,6 +24,11 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as recipe=moe parallel.dp=2 out_dir=DIR")
     train.add_argument("--config", metavar="FILE", help="a YAML file with the same keys, and Hydra's defaults list")
     train.add_argument("--print-config", action="store_true", help="print every key's value, and stop")
+
+    show = commands.add_parser("show", help="print samples as the model gets them", more=lambda: SHOW_HELP)
+    show.add_argument("overrides", nargs="*", metavar="KEY=VALUE | RUN", help="the keys of train, or a run's out_dir")
+    show.add_argument("--config", metavar="FILE", help="a YAML file, as for train")
+    show.add_argument("--samples", type=int, default=3, metavar="N", help="how many to print (default: 3)")
 
     evaluate = commands.add_parser(
         "eval", help="score a run on its held-out data, or on a file", more=lambda: EVAL_HELP
@@ -49,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a run's model as a folder for transformers")
     _add_run(export)
     export.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    export.add_argument("--adapter", action="store_true", help="write a LoRA run as an adapter for peft, unmerged")
     export.add_argument("--trust-checkpoint", action="store_true", help="let the checkpoint run code")
     return parser
 
@@ -56,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if options.command in ("train", "eval"):  # overrides may stand on both sides of a flag
+    if options.command in ("train", "show", "eval"):  # overrides may stand on both sides of a flag
         options.overrides += [word for word in rest if not word.startswith("-")]
         rest = [word for word in rest if word.startswith("-")]
     if rest:

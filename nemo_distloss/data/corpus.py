@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from nemo_distloss.data import format_1
 from nemo_distloss.data.bundled import language_reference
+from nemo_distloss.data.chat.render import Rendered
 from nemo_distloss.data.files import DataFile
 from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.module import DataModule, each_of
 from nemo_distloss.data.packing import padded
+from nemo_distloss.data.samples import Samples, each_of
 from nemo_distloss.data.store import Ids, Store
 from nemo_distloss.data.text import blocks
-from nemo_distloss.stored import storable
+from nemo_distloss.stored import __getattr__ as __getattr__  # checkpoints of format 1 name TextData as this module's
 
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?]) ")
 
@@ -34,7 +34,7 @@ def _batches(texts: Iterator[str]) -> Iterator[list[str]]:
     yield batch
 
 
-class _Corpus(DataModule):
+class _Corpus(Samples):
     columns = ("text",)
     reads_prose = True
 
@@ -49,13 +49,14 @@ def _is_prose(files: list[DataFile]) -> bool:
     return any(file.format == "text" for file in files)
 
 
-@storable
-class TextData(_Corpus):
+class TextSamples(_Corpus):
     """Consecutive windows of the corpus. The last is padded and masked.
 
     A document starts with what the tokenizer puts there, and ends with the end token. A plain file is one document,
     and the last of them has no end.
     """
+
+    module_name = "TextData"
 
     def _document(self, parts: Iterator[np.ndarray], ends: bool = True) -> Iterator[np.ndarray]:
         last = None
@@ -71,10 +72,7 @@ class TextData(_Corpus):
         tokenizer = self.tokenizer
         if tokenizer.eos_id is None:
             tokenizer.special("eos")
-        if self.run_format == 1:
-            texts = blocks(files[0].path) if _is_prose(files) else self.documents(files, findings)
-            yield from format_1.text_sequences(tokenizer, _batches(texts), are_documents=not _is_prose(files))
-        elif _is_prose(files):
+        if _is_prose(files):
             for file in each_of(files):
                 yield self._document(tokenizer.encode_joined(blocks(file.path)), ends=file is not files[-1])
         else:
@@ -84,18 +82,29 @@ class TextData(_Corpus):
     def samples_in(self, store: Store) -> int:
         return -(-(len(store.tokens) - 1) // self.seq_length)
 
-    def sample(self, index: int, draw: int = 0) -> dict[str, Any]:
+    def _window(self, index: int) -> np.ndarray:
         store, index = self.locate(index)
-        window = store.tokens[index * self.seq_length : (index + 1) * self.seq_length + 1]
+        return store.tokens[index * self.seq_length : (index + 1) * self.seq_length + 1]
+
+    def sequences(self, index: int) -> dict[str, Rendered]:
+        window = self._window(index)
+        return {"": Rendered(window, np.arange(len(window)) > 0)}
+
+    def token_counts(self, store: Store) -> tuple[int, int]:
+        return len(store.tokens), len(store.tokens) - 1
+
+    def sample(self, index: int, draw: int = 0) -> dict[str, Any]:
+        window = self._window(index)
         tokens, labels = padded([window[:-1], window[1:]], self.seq_length)
         positions = torch.arange(self.seq_length)
         mask = (positions < len(window) - 1).float()
         return {"tokens": tokens, "labels": labels, "loss_mask": mask, "position_ids": positions}
 
 
-@storable
-class BertData(_Corpus):
+class BertSamples(_Corpus):
     """Two consecutive runs of sentences, swapped half of the time, with tokens masked as in BERT."""
+
+    module_name = "BertData"
 
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         for name in ("cls", "sep", "mask"):
@@ -139,3 +148,10 @@ class BertData(_Corpus):
         types = np.arange(len(labels)) > len(first) + 1
         rows = {"text": text, "types": types, "labels": labels, "loss_mask": mask, "attention_mask": np.ones_like(mask)}
         return dict(zip(rows, padded(list(rows.values()), self.seq_length), strict=True), is_random=swapped)
+
+    def sequences(self, index: int) -> dict[str, Rendered]:
+        sample = self.sample(index)
+        text, labels, mask = (
+            sample[key][sample["attention_mask"] > 0].numpy() for key in ("text", "labels", "loss_mask")
+        )
+        return {"input": Rendered(text, mask > 0), "labels": Rendered(labels, mask > 0)}

@@ -1,7 +1,6 @@
-"""Megatron's ``.bin`` and ``.idx`` files."""
+"""The data module for Megatron's ``.bin`` and ``.idx`` files."""
 
 import copy
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from nemo.collections import llm
 
 from nemo_distloss.data.epochs import set_steps
+from nemo_distloss.data.indexed_files import open_corpus
 from nemo_distloss.data.store import digests
 from nemo_distloss.nemo.signatures import with_options_of
 from nemo_distloss.stored import storable
@@ -20,16 +20,6 @@ def corpus_prefixes(data: object) -> list[str]:
     built_from = getattr(data, "build_kwargs", {})
     blends = built_from.get("blend_per_split") or [built_from.get("blend")]
     return [prefix for blend in blends if blend for prefix in blend[0]]
-
-
-def _check_whole(prefix: str) -> None:
-    try:
-        corpus = IndexedDataset(prefix)
-    except (AssertionError, ValueError, KeyError, struct.error) as error:
-        raise ValueError(f"{prefix}.idx is damaged, or {prefix}.bin is empty: {error}") from None
-    needed = int(corpus.sequence_lengths.sum(dtype="int64")) * corpus.index.dtype_size
-    if (size := Path(f"{prefix}.bin").stat().st_size) < needed:
-        raise ValueError(f"{prefix}.bin is damaged: it has {size:,} bytes, and its index describes {needed:,}")
 
 
 @storable
@@ -53,7 +43,7 @@ class IndexedData(llm.PreTrainingDataModule):
     def setup(self, stage: str = "") -> None:
         prefixes = dict.fromkeys(corpus_prefixes(self))  # the held-out corpus stands for the test split too
         for prefix in prefixes:
-            _check_whole(prefix)
+            open_corpus(prefix)
         self.index_digest = " ".join(digests([Path(f"{prefix}.idx") for prefix in prefixes]))
         if self.epochs is not None:
             set_steps(self.trainer, self.epochs, self._training_samples() / self.global_batch_size)

@@ -2,24 +2,25 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_distloss.data import format_1
 from nemo_distloss.data.bundled import synthetic_pairs
+from nemo_distloss.data.chat.pairs import pair_tokens
+from nemo_distloss.data.chat.render import Rendered, Renderer
 from nemo_distloss.data.files import DataFile
 from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.module import DataModule
 from nemo_distloss.data.packing import collate_next_tokens
-from nemo_distloss.data.pairs import pair_tokens
 from nemo_distloss.data.record import Record, shown
-from nemo_distloss.data.render import Rendered, Renderer
+from nemo_distloss.data.samples import Samples
 from nemo_distloss.data.store import Ids, Store
-from nemo_distloss.stored import storable
+from nemo_distloss.stored import (
+    __getattr__ as __getattr__,  # checkpoints of format 1 name PreferenceData as this module's
+)
 
 
 class Sample(NamedTuple):
@@ -27,18 +28,22 @@ class Sample(NamedTuple):
     prompt: np.ndarray
     answers: tuple[np.ndarray, np.ndarray]
 
+    def sequences(self) -> list[Rendered]:
+        joined = [np.concatenate([self.prompt, answer]) for answer in self.answers]
+        return [Rendered(ids, np.arange(len(ids)) >= len(self.prompt)) for ids in joined]
 
-@storable
-class PreferenceData(DataModule):
+
+class PreferenceSamples(Samples):
     """A pair is stored as four sequences: prompt, chosen, rejected, and the bytes of its own reference, if any."""
 
+    module_name = "PreferenceData"
     columns = ("chosen", "rejected")
 
     #: ``[pairs, 2]``, set before training if the loss needs it.
     reference: Tensor | None = None
 
     def tokenising_options(self) -> object:
-        return self.seq_length
+        return self.seq_length, self.goes_on_with_old_data
 
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         renderer = Renderer(self.tokenizer, findings, self.started)
@@ -46,16 +51,17 @@ class PreferenceData(DataModule):
         differs = False
         if not files:
             findings.note("The pairs are synthetic: a line of the Python reference against its own words, shuffled.")
-        for record in self.records(files, findings, synthetic_pairs()):
-            if self.run_format == 1:
-                prompt, answers = format_1.pair_tokens(record, self.tokenizer, findings, self.started)
-            else:
-                prompt, answers = pair_tokens(record, renderer)
+        records = self.records(files, findings, synthetic_pairs())
+        for record, pair in self.with_tokens(records, findings, partial(pair_tokens, renderer=renderer)):
+            if pair is None:
+                yield from (np.zeros(1), np.zeros(1), np.zeros(1), _own_reference(record))  # two equal answers
+                continue
+            prompt, answers = pair
             if not all(map(len, answers)):
                 raise record.error("an answer has no tokens left")
             longest = max(map(len, answers))
             reference = _own_reference(record)
-            if len(reference) and len(prompt) + longest > limit and self.run_format >= 4:
+            if len(reference) and len(prompt) + longest > limit and not self.goes_on_with_old_data:
                 raise record.error(
                     f"the pair needs {len(prompt) + longest - 1} positions, and data.seq_length is {self.seq_length}. "
                     "Cut, it would not match its own reference log-probs: raise the length, or remove those."
@@ -66,12 +72,13 @@ class PreferenceData(DataModule):
             if kept + longest > limit:
                 findings.count("To fit data.seq_length, {} pairs lost the end of an answer", record)
             chosen, rejected = (answer[: limit - kept] for answer in answers)
+            findings.cut_tokens += 2 * (len(prompt) - kept) + sum(map(len, answers)) - len(chosen) - len(rejected)
             if np.array_equal(chosen, rejected):
                 findings.count("{} pairs have the same tokens for both answers, and so teach no preference", record)
             else:
                 differs = True
             yield from (prompt[-kept:], chosen, rejected, reference)
-        if findings.records and not differs and self.run_format >= 4:
+        if findings.records and not differs and not self.goes_on_with_old_data:
             raise ValueError(
                 f"in none of {findings.records} pairs do the answers differ within data.seq_length = {self.seq_length}"
             )
@@ -99,12 +106,15 @@ class PreferenceData(DataModule):
         store, place = self.locate(index)
         return Sample(index, store[4 * place], (store[4 * place + 1], store[4 * place + 2]))
 
+    def sequences(self, index: int) -> dict[str, Rendered]:
+        return dict(zip(("chosen", "rejected"), self.sample(index).sequences(), strict=True))
+
+    def token_counts(self, store: Store) -> tuple[int, int]:
+        prompts, chosen, rejected, _ = np.diff(store.offsets).reshape(-1, 4).sum(0).tolist()
+        return 2 * prompts + chosen + rejected, chosen + rejected
+
     def collate(self, samples: list[Sample]) -> dict[str, Tensor]:
-        sequences = [
-            Rendered(np.concatenate([prompt, answer]), np.arange(len(prompt) + len(answer)) >= len(prompt))
-            for _, prompt, answers in samples
-            for answer in answers
-        ]
+        sequences = [sequence for sample in samples for sequence in sample.sequences()]
         batch = collate_next_tokens(sequences, self.padded_length, self.options["packed"])
         if self.reference is not None:
             batch["ref_log_probs"] = self.reference[[sample.index_ for sample in samples]].flatten()

@@ -53,6 +53,9 @@ class Store:
         self.digest: str = about["digest"]
         self.notes: list[str] = about["notes"]
         self.chat: Chat = about["chat"]
+        self.records: int = about["records"]
+        self.cut_tokens: int = about["cut_tokens"]
+        self.continuing = np.array(about["continuing"], np.int64)
         self.offsets = np.memmap(folder / "offsets.bin", np.int64, "r")
         self.tokens = np.memmap(folder / "tokens.bin", np.int32, "r")
 
@@ -84,7 +87,7 @@ def _write(folder: Path, sequences: Iterable[Ids], findings: Findings, source: s
             os.fsync(file.fileno())
     if not end:
         raise ValueError(f"{source} holds no data")
-    about = {"source": source, "digest": digest.hexdigest(), "notes": findings.notes(), "chat": findings.chat}
+    about = {"source": source, "digest": digest.hexdigest(), **findings.stored()}
     (folder / "about.json").write_text(json.dumps(about | {"files": [fingerprint(folder / name) for name in _FILES]}))
 
 

@@ -1,22 +1,28 @@
-"""Conversations for supervised fine-tuning, as rows or packed. Batch sizes count conversations."""
+"""Conversations for supervised fine-tuning, as rows or packed. A conversation is usually one sample."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from torch import Tensor
 
 from nemo_distloss.data.bundled import docstring_conversations
-from nemo_distloss.data.chat import Conversation
+from nemo_distloss.data.chat.flags import is_scored
+from nemo_distloss.data.chat.messages import (
+    Conversation,
+    Message,
+    read_messages,
+    read_tools,
+    text_or_messages,
+    with_system,
+)
+from nemo_distloss.data.chat.render import Rendered, Renderer
 from nemo_distloss.data.files import DataFile
 from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.messages import Message, read_messages, read_tools, text_or_messages, with_system
-from nemo_distloss.data.module import DataModule
 from nemo_distloss.data.packing import collate_next_tokens
 from nemo_distloss.data.record import Record, shown
-from nemo_distloss.data.render import Rendered, Renderer
+from nemo_distloss.data.samples import Samples
 from nemo_distloss.data.store import Ids, Store
-from nemo_distloss.stored import storable
 
 
 def _alpaca_messages(record: Record) -> list[Message]:
@@ -34,15 +40,15 @@ def _alpaca_messages(record: Record) -> list[Message]:
     ]
 
 
-def _read(record: Record) -> list[Message] | tuple[str, str]:
-    """Messages, or a prompt and a completion that are plain strings. Of several shapes, the fullest is taken."""
+def _read(record: Record) -> tuple[list[Message], list[Message]] | tuple[str, str]:
+    """A prompt, which is not scored, and what follows it: as messages or as strings. The fullest shape is taken."""
     if listed := record.get("messages", "conversations"):
         listed = record.unpacked(listed, "the messages")
         if not isinstance(listed, list):
             raise record.error(f"the messages must be a list, got {shown(listed)}")
-        return read_messages(record, listed, "the conversation", "user")
+        return [], read_messages(record, listed, "the conversation", "user")
     if "instruction" in record.fields and record.get("output") is not None:
-        return _alpaca_messages(record)
+        return [], _alpaca_messages(record)
     if record.get("completion") is None:
         raise record.error(
             "there is no 'messages', 'conversations', 'prompt' with 'completion', or 'instruction' with 'output' "
@@ -52,55 +58,57 @@ def _read(record: Record) -> list[Message] | tuple[str, str]:
     if isinstance(prompt, str) and isinstance(completion, str) and not (record.get("system") or read_tools(record)):
         return record.text(prompt, "'prompt'"), record.text(completion, "'completion'")
     question = read_messages(record, prompt, "'prompt'", "user")
-    return question + read_messages(record, completion, "'completion'", "assistant")
+    return question, read_messages(record, completion, "'completion'", "assistant")
 
 
-def _scored_turns(record: Record, messages: list[Message]) -> list[int]:
-    """The assistant's, but for those that OpenAI's ``"weight": 0`` leaves out."""
-    weights = {turn: each.get("weight", 1) for turn, each in enumerate(messages) if each["role"] == "assistant"}
-    if any(weight not in (0, 1) for weight in weights.values()):
-        raise record.error(f"a message's 'weight' must be 0 or 1, got {shown(list(weights.values()))}")
-    if not any(weights.values()):
+def _render(record: Record, renderer: Renderer) -> list[Rendered]:
+    prompt, rest = _read(record)
+    if isinstance(prompt, str) or isinstance(rest, str):
+        return renderer.strings(str(prompt), [str(rest)])
+    messages = with_system(record, prompt + rest) if rest else []
+    turns = [turn for turn in range(len(messages) - len(rest), len(messages)) if is_scored(record, messages[turn])]
+    if not turns:
         raise record.error("the conversation has no message by the assistant to score")
-    return [turn for turn, weight in weights.items() if weight]
+    return renderer.conversation(Conversation(record, messages, read_tools(record)), turns)
 
 
-def _render(record: Record, renderer: Renderer) -> Rendered:
-    content = _read(record)
-    if isinstance(content, tuple):
-        prompt, completion = content
-        return renderer.strings(prompt, [completion])[0]
-    messages = with_system(record, content) if content else []
-    return renderer.conversation(Conversation(record, messages, read_tools(record)), _scored_turns(record, messages))
+class SupervisedSamples(Samples):
+    """A sample is stored as two sequences: its ids, and the places where scoring starts and stops."""
 
-
-@storable
-class SupervisedData(DataModule):
-    """A conversation is stored as two sequences: its ids, and the places where scoring starts and stops."""
-
+    module_name = "SupervisedData"
     columns = ("messages", "conversations", "prompt", "completion", "instruction", "output")
 
     def tokenising_options(self) -> object:
-        return self.seq_length
+        return self.seq_length, self.goes_on_with_old_data
+
+    def _fitted(self, record: Record, whole: list[Rendered], findings: Findings) -> list[Rendered]:
+        """Those of a record's sequences that have an answer within the length, cut to it."""
+        limit = self.seq_length + 1  # the last token is only a label
+        fitted = [Rendered(ids[:limit], scored[:limit]) for ids, scored in whole if scored[1:limit].any()]
+        findings.cut_tokens += sum(len(ids) for ids, _ in whole) - sum(len(ids) for ids, _ in fitted)
+        if not fitted:
+            findings.count("{} conversations have no answer within data.seq_length, and teach nothing", record)
+        elif any(scored[limit:].any() for _, scored in whole):
+            findings.count("To fit data.seq_length, {} conversations lost their end", record)
+        if len(fitted) > 1:
+            findings.count("The chat template rewrites earlier turns, so {} conversations are several samples", record)
+        return fitted
 
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         renderer = Renderer(self.tokenizer, findings, self.started)
-        limit = self.seq_length + 1  # the last token is only a label
+        samples = 0
         teaches = False
         if not files:
             findings.note("The conversations are synthetic: what a Python function is for, as its docstring says.")
-        for record in self.records(files, findings, docstring_conversations()):
-            ids, scored = _render(record, renderer)
-            kept = limit
-            if not scored[1:limit].any():
-                findings.count("{} conversations have no answer within data.seq_length, and teach nothing", record)
-                ids = np.resize(ids, 2)
-                kept = 0
-            elif scored[limit:].any():
-                findings.count("To fit data.seq_length, {} conversations lost their end", record)
-            teaches |= kept > 0
-            yield ids[:limit]
-            yield np.flatnonzero(np.diff(scored[:kept], prepend=False))
+        records = self.records(files, findings, docstring_conversations())
+        for record, whole in self.with_tokens(records, findings, partial(_render, renderer=renderer)):
+            fitted = self._fitted(record, whole, findings) if whole else []
+            teaches |= bool(fitted)
+            findings.continuing += range(samples + 1, samples + len(fitted))
+            for ids, scored in fitted or [Rendered(np.resize(whole[0].ids if whole else 0, 2), np.zeros(2, bool))]:
+                samples += 1
+                yield ids
+                yield np.flatnonzero(np.diff(scored, prepend=False))
         if findings.records and not teaches:
             raise ValueError(f"in {findings.records} conversations, no answer starts within data.seq_length: raise it")
 
@@ -116,6 +124,18 @@ class SupervisedData(DataModule):
         ids = store[2 * index]
         edges_passed = np.searchsorted(store[2 * index + 1], np.arange(len(ids)), side="right")
         return Rendered(ids, edges_passed % 2 == 1)
+
+    def sequences(self, index: int) -> dict[str, Rendered]:
+        ids, scored = self.sample(index)
+        return {"": Rendered(ids, np.append(False, scored[1:]))}  # the first token is no label
+
+    def token_counts(self, store: Store) -> tuple[int, int]:
+        lengths = np.diff(store.offsets)[::2].tolist()
+        scored = 0
+        for index, length in enumerate(lengths):
+            edges = np.append(store[2 * index + 1].clip(min=1), length)
+            scored += int(np.diff(edges)[::2].sum())
+        return sum(lengths), scored
 
     def collate(self, samples: list[Rendered]) -> dict[str, Tensor]:
         return collate_next_tokens(samples, self.padded_length, self.options["packed"])

@@ -70,9 +70,9 @@ def csv_records(path: Path, columns: Collection[str], usual_separator: str) -> I
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object the keys of all the others, as nulls. A tool call's null ``content`` is its own."""
+    """Parquet gives each object the keys of all the others, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None or key == "content"}
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 

@@ -1,4 +1,4 @@
-"""Any Hugging Face tokenizer, or a built-in one, as the tokenizer that NeMo expects."""
+"""Any Hugging Face tokenizer, or a built-in one. It imports no NeMo."""
 
 import hashlib
 import json
@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 import tokenizers
 import transformers
-from nemo.collections.common.tokenizers import TokenizerSpec
-from nemo.lightning import io
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from nemo_distloss.data import long_text
 from nemo_distloss.data.bundled import docstring_pairs, language_reference
 from nemo_distloss.models.tokenizer_files import open_tokenizer
-from nemo_distloss.stored import storable
+from nemo_distloss.stored import __getattr__ as __getattr__  # checkpoints of format 1 name Tokenizer as this module's
 
 _SPECIAL = {name: f"<|{name}|>" for name in ("eos", "pad", "cls", "sep", "mask")}
 
@@ -62,24 +60,28 @@ def _built_in(name: str, encoder: bool) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
-@storable
-class Tokenizer(TokenizerSpec, io.IOMixin):
+class TextTokenizer:
     """Its ``tokenizer`` is the Hugging Face one.
 
     Args:
         source: ``"bytes"``, ``"words"``, or the name or folder of a Hugging Face tokenizer.
         size: The model's vocabulary, where that is larger than the tokenizer's.
         encoder: Let a built-in tokenizer put BERT's markers around a text.
+        chat_template: The text of a template, in place of the tokenizer's own.
     """
 
     corpus = ""  # what else Megatron's cached indices depend on
 
-    def __init__(self, source: str = "bytes", size: int | None = None, encoder: bool = False) -> None:
+    def __init__(
+        self, source: str = "bytes", size: int | None = None, encoder: bool = False, chat_template: str | None = None
+    ) -> None:
         self.source = source
         if source in _BUILT_IN:
             self.tokenizer = _built_in(source, encoder)
         else:
             self.tokenizer = open_tokenizer(source)
+        if chat_template is not None:
+            self.tokenizer.chat_template = chat_template
         self.vocab_size = size or len(self.tokenizer)
         if self.vocab_size < len(self.tokenizer):
             raise ValueError(f"the tokenizer {source} has {len(self.tokenizer)} tokens, and the model only {size}")

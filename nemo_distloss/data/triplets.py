@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.data.bundled import docstring_pairs
+from nemo_distloss.data.chat.render import Rendered
 from nemo_distloss.data.files import DataFile
 from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.module import DataModule
 from nemo_distloss.data.packing import padded
 from nemo_distloss.data.record import Record
+from nemo_distloss.data.samples import Samples
 from nemo_distloss.data.store import Ids, Store
-from nemo_distloss.stored import storable
+from nemo_distloss.stored import __getattr__ as __getattr__  # checkpoints of format 1 name TripletData as this module's
 
 _SPELLS_A_LIST = re.compile(r"""\s*\[\s*(['"].*['"]\s*)?\]\s*""", re.DOTALL)
 _ID_BYTES = 7
@@ -47,13 +48,13 @@ def read_example(record: Record) -> tuple[str, list[str], list[str]]:
     return query, positives, negatives
 
 
-@storable
-class TripletData(DataModule):
+class TripletSamples(Samples):
     """An example is its query, its first positive and its first negatives. Missing negatives are masked filler.
 
     Its options may have ``query_prompt`` and ``document_prompt``, ``lower_case``, and a false ``pools_prompt``.
     """
 
+    module_name = "TripletData"
     columns = ("query", "anchor", "pos_doc", "pos", "positive")
 
     @property
@@ -66,14 +67,9 @@ class TripletData(DataModule):
         return [self.options.get("query_prompt", ""), *[self.options.get("document_prompt", "")] * (self.rows - 1)]
 
     @property
-    def knows_other_positives(self) -> bool:
-        """Earlier formats took a query's other positives for negatives. Their runs go on with one loss throughout."""
-        return self.run_format >= 3
-
-    @property
     def _stored_rows(self) -> int:
         """The last has the ids of the further positives, as bytes."""
-        return self.rows + self.knows_other_positives
+        return self.rows + 1
 
     def _encode(self, query: str, documents: list[str]) -> list[np.ndarray]:
         texts = [self._prompts[0] + query, *(self._prompts[1] + document for document in documents)]
@@ -109,10 +105,10 @@ class TripletData(DataModule):
             for event, happened in events.items():
                 if happened and files:
                     findings.count(f"{{}} examples {event}", record)
+            findings.cut_tokens += sum(max(0, len(row) - self.seq_length) for row in rows)
             yield from map(self._cut, rows)
             yield from [np.empty(0)] * (self.rows - len(rows))
-            if self.knows_other_positives:
-                yield np.frombuffer(b"".join(_digest(self._cut(row)) for row in encoded[len(rows) :]), np.uint8)
+            yield np.frombuffer(b"".join(_digest(self._cut(row)) for row in encoded[len(rows) :]), np.uint8)
 
     def _cut(self, row: np.ndarray) -> np.ndarray:
         """The closing marker stays."""
@@ -130,11 +126,16 @@ class TripletData(DataModule):
     def sample(self, index: int, draw: int = 0) -> Example:
         store, index = self.locate(index)
         rows = [store[index * self._stored_rows + row] for row in range(self._stored_rows)]
-        ids = [text_id(rows[1])]
-        if self.knows_other_positives:
-            digests = rows.pop().astype(np.uint8).reshape(-1, _ID_BYTES)
-            ids += [int.from_bytes(digest.tobytes(), "big") for digest in digests]
-        return Example(rows, ids)
+        digests = rows.pop().astype(np.uint8).reshape(-1, _ID_BYTES)
+        return Example(rows, [text_id(rows[1]), *(int.from_bytes(digest.tobytes(), "big") for digest in digests)])
+
+    def sequences(self, index: int) -> dict[str, Rendered]:
+        names = ["query", "positive", *(f"negative {number}" for number in range(1, self.rows - 1))]
+        texts = zip(names, self.sample(index).texts, strict=True)
+        return {name: Rendered(ids, np.zeros(len(ids), bool)) for name, ids in texts if len(ids)}
+
+    def token_counts(self, store: Store) -> tuple[int, None]:
+        return int(np.diff(store.offsets).reshape(-1, self._stored_rows)[:, : self.rows].sum()), None
 
     def collate(self, examples: list[Example]) -> dict[str, Tensor]:
         samples = [example.texts for example in examples]
@@ -148,9 +149,8 @@ class TripletData(DataModule):
             "token_type_ids": torch.zeros_like(ids),
             "negative_mask": torch.tensor([[len(row) > 0 for row in sample] for sample in samples])[:, 2:],
             "positive_ids": torch.tensor([ids + ids[:1] * (most - len(ids)) for _, ids in examples]).squeeze(1),
+            "query_ids": torch.tensor([text_id(sample[0]) for sample in samples]),
         }
-        if self.knows_other_positives:
-            batch["query_ids"] = torch.tensor([text_id(sample[0]) for sample in samples])
         if not self.options.get("pools_prompt", True):
             starts = torch.tensor(self._prompt_lengths * len(samples))
             batch["pooling_mask"] = batch["attention_mask"] * (torch.arange(length) >= starts[:, None])

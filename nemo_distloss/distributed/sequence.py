@@ -22,12 +22,13 @@ def checked_boundaries(cu_seqlens: Tensor, batch: int, length: int, multiple: in
         raise ValueError(f"cu_seqlens must have shape (sequences + 1,), got {tuple(cu_seqlens.shape)}")
     if batch != 1:
         raise ValueError(f"with cu_seqlens the batch must be one packed row, got {batch} rows")
-    sizes = cu_seqlens.long().diff()
+    cu_seqlens = cu_seqlens.long()
+    sizes = cu_seqlens.diff()
     ordered = (cu_seqlens[0] == 0) & (cu_seqlens[-1] == length) & (sizes >= 0).all()
     check_values(ordered, f"cu_seqlens must rise from 0 to the whole row's length, {length}", cu_seqlens.tolist)
     rule = f"the lengths in cu_seqlens must be multiples of 2 * CP = {multiple}"
     check_values(sizes % multiple == 0, rule, sizes.tolist)
-    return cu_seqlens.long()
+    return cu_seqlens
 
 
 def zigzag_multiple(ranks: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from nemo_distloss._checks import check_choice
+from nemo_distloss._checks import WIDE_UNSIGNED, check_choice
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import Forecast
@@ -54,11 +54,25 @@ def describes_packing(key: str) -> bool:
     return key.startswith(("cu_seqlens", "max_seqlen"))
 
 
+_NARROW = (torch.uint8, torch.int8, torch.int16)
+# Embeddings take these only as int32 or int64, or their padding is negative.
+_IDS = ("tokens", "position_ids", "labels", "text", "types", "input_ids", "token_type_ids", "teacher_ids", "is_random")
+
+
+def _widened(key: str, value: Any) -> Any:
+    """Ids may come in any integer dtype."""
+    if not isinstance(value, Tensor) or value.dtype not in (*_NARROW, *WIDE_UNSIGNED):
+        return value
+    return (
+        value.long() if key in _IDS or describes_packing(key) else value.to(WIDE_UNSIGNED.get(value.dtype, value.dtype))
+    )
+
+
 class MicroBatch(dict[str, Any]):
     """A batch as the adapters pass it down: a dict that also knows its groups, and the fields of its loss."""
 
     def __init__(self, values: Batch, groups: Groups | None = None, fields: Mapping[str, Field] | None = None) -> None:
-        super().__init__(values)
+        super().__init__({key: _widened(key, value) for key, value in values.items()})
         self.groups = groups or Groups.find()
         self.fields = fields or {}
         self.forecasts: tuple[Forecast, ...] = ()  # for the head, and then for each depth of multi-token prediction

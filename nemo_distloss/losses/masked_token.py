@@ -73,7 +73,8 @@ class MaskedTokenLoss(Loss):
 
     def _reported(self, batch: Batch, tokens: Tensor, rows: Summary) -> dict[str, Tensor]:
         """The terms that only need what the head has already found for each token."""
-        return {"nll": -(rows.log_prob * tokens).sum(), "accuracy": ((rows.argmax == batch["labels"]) * tokens).sum()}
+        is_right = rows.argmax == batch["labels"].long()
+        return {"nll": -(rows.log_prob * tokens).sum(), "accuracy": (is_right * tokens).sum()}
 
     def weight(self, term: str) -> float:
         return float(term == "lm_loss")

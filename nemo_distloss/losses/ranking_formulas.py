@@ -49,7 +49,8 @@ def checked_examples(
             check_integer(name, ids)
             has_columns = name == "positive_ids" and ids.dim() == 2
             check_shape(name, ids, (count, max(1, ids.shape[1])) if has_columns else (count,), device)
-    return Examples(queries, positives, negatives, mask, positive_ids, query_ids)
+    all_ids = (None if ids is None else ids.long() for ids in (positive_ids, query_ids))
+    return Examples(queries, positives, negatives, mask, *all_ids)
 
 
 def _dots(queries: Tensor, candidates: Tensor) -> Tensor:

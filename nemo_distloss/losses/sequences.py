@@ -34,7 +34,7 @@ def packed_boundaries(batch: Batch, padded: bool = True) -> Tensor | None:
         batch = vars(batch["packed_seq_params"])
     if (key := boundaries_key(batch, padded)) is None:
         return None
-    boundaries = batch[key]
+    boundaries = batch[key] if batch[key].is_signed() else batch[key].long()
     if boundaries.dim() > 1 and len(boundaries) > 1:
         raise ValueError(f"a packed micro-batch must be one row, got {key} of shape {tuple(boundaries.shape)}")
     if boundaries.is_cpu:

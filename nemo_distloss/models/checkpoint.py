@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-import yaml
 from torch import Tensor
-
-from nemo_distloss.models.vetting import reading
 
 _EMBEDDINGS = "module.embedding.word_embeddings.weight"
 ADAPTER_IN = ".adapter.linear_in.weight"
@@ -25,12 +22,6 @@ def embedding_rows(weights: Path) -> int:
     if (entry := _index(weights).get(_EMBEDDINGS)) is None:
         raise ValueError(f"{weights} holds no word embeddings")
     return entry.size[0]
-
-
-def described_settings(checkpoint: Path) -> dict[str, Any]:
-    """The fields of the model's config, from the description that NeMo writes for people."""
-    with reading(path := checkpoint / "context" / "model.yaml"):
-        return dict(yaml.safe_load(path.read_bytes())["config"])
 
 
 def _merge_adapters(tensors: dict[str, Tensor], scale: float) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from nemo_distloss.models.vetting import reading
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -78,3 +80,24 @@ def read_context(checkpoint: Path) -> dict[str, Any]:
             return dict.fromkeys(("model", "trainer", "data"), root)
         parts = root.arguments
         return {"model": parts["model"], "trainer": parts["trainer"], "data": parts.get("extra", {}).get("datamodule")}
+
+
+def described_settings(checkpoint: Path) -> dict[str, Any]:
+    """The fields of the model's config, from the description that NeMo writes for people."""
+    with reading(path := checkpoint / "context" / "model.yaml"):
+        return dict(yaml.safe_load(path.read_bytes())["config"])
+
+
+def our_tokenizer(model: object) -> dict[str, Any] | None:
+    """Its arguments, if the model that a checkpoint describes has our ``Tokenizer``."""
+    tokenizer = model.arguments.get("tokenizer") if isinstance(model, Call) else None
+    if isinstance(tokenizer, Call) and tokenizer.is_ours("Tokenizer"):
+        return {str(name): value for name, value in tokenizer.arguments.items()}
+    return None
+
+
+def adapter_scale(model: object) -> float | None:
+    """Alpha over the rank, if the model that a checkpoint describes has LoRA's adapters."""
+    if isinstance(model, Call) and model.is_ours("LoraModel"):
+        return model.arguments["alpha"] / model.arguments["rank"]
+    return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import transformers
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from nemo_distloss.models.checkpoint import read_checkpoint
 from nemo_distloss.models.config import CONFIG, GENERATION, parsed
@@ -14,6 +15,7 @@ from nemo_distloss.models.family import Family
 from nemo_distloss.models.json_files import Json
 from nemo_distloss.models.load import plain_model
 from nemo_distloss.models.target import Target, target_of
+from nemo_distloss.models.tokenizer_export import save_tokenizer
 from nemo_distloss.models.translations import Settings
 
 _BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
@@ -26,15 +28,13 @@ class Origin:
     files: dict[str, Json] = field(default_factory=dict)  # the settings of its Hugging Face source, by file
     model_type: str | None = None  # the family that it was drawn as, if it has no source
     chat_template: str | None = None  # the one that it was trained with, if the tokenizer has none
-    stop_tokens: list[int] = field(default_factory=list)  # that training taught it, beyond the source's
+    stop_tokens: list[int] = field(default_factory=list)  # at which training taught it to stop
 
     def target(self, settings: Settings) -> Target:
         return target_of(settings, self.files.get(CONFIG), self.model_type)
 
 
-def _state(weights: Path, family: Family, settings: Settings) -> dict[str, Tensor]:
-    lora = settings.get("lora")
-    tensors = read_checkpoint(weights, lora["alpha"] / lora["rank"] if lora else None)
+def _state(tensors: dict[str, Tensor], family: Family, settings: Settings) -> dict[str, Tensor]:
     links = list(family.links(settings))
     if unmapped := sorted(set(tensors) ^ {key for key, *_ in links}):
         raise ValueError(f"these weights have no counterpart between the run and {family.model_class}: {unmapped}")
@@ -48,39 +48,67 @@ def _state(weights: Path, family: Family, settings: Settings) -> dict[str, Tenso
 def _with_stop_tokens(generation: Json, config: Json, taught: list[int]) -> Json:
     stops = generation.get("eos_token_id", config.get("eos_token_id"))
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    new = [token for token in taught if token not in stops]
+    new = [token for token in taught if token not in (None, *stops)]
     return generation | {"eos_token_id": stops + new} if new else generation
 
 
-def _length_in_use(origin: Origin, settings: Settings, tokenizer: transformers.PreTrainedTokenizerBase) -> int:
+def _length_in_use(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> int:
     """As sentence-transformers would find it for the source."""
     length = origin.files.get(SENTENCE_CONFIG, {}).get("max_seq_length")
     return length or min(settings["seq_length"], tokenizer.model_max_length)
 
 
-def export(
-    weights: Path, settings: Settings, origin: Origin, tokenizer: transformers.PreTrainedTokenizerBase, folder: Path
-) -> None:
+def _target(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Target:
     family, values = origin.target(settings)
     if CONFIG not in origin.files:
         values |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
-    state = _state(weights, family, settings)
+    return Target(family, values)
+
+
+def write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def write_tokenizer_and_generation(
+    settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    family, values = _target(origin, settings, tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
+    save_tokenizer(tokenizer, family, folder)
+    if family.encoder:
+        return
+    generation = origin.files.get(GENERATION)
+    if generation is None:
+        generation = transformers.GenerationConfig.from_model_config(parsed(values)).to_diff_dict()
+    taught = origin.stop_tokens or [tokenizer.eos_token_id]  # earlier releases did not record the usual end
+    write_json(folder / GENERATION, _with_stop_tokens(generation, values, taught))
+
+
+def write_model(
+    tensors: dict[str, Tensor], settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase, folder: Path
+) -> None:
+    """``tensors`` are whole, under Megatron's names."""
+    family, values = _target(origin, settings, tokenizer)
+    state = _state(tensors, family, settings)
     dtype = next(iter(state.values())).dtype
     bare = {key: value for key, value in values.items() if key not in vars(transformers.GenerationConfig())}
     model = plain_model(family, None, parsed(bare), state_dict=state, dtype=dtype)
-    model.save_pretrained(folder)  # without the generation settings, of which it would refuse some that load
-    tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
-    tokenizer.save_pretrained(folder)
+    trained = {key: value for key, value in model.state_dict().items() if not key.startswith(family.unused)}
+    model.save_pretrained(folder, state_dict=trained)  # without the generation settings: it refuses some that load
+    write_tokenizer_and_generation(settings, origin, tokenizer, folder)
 
     dtypes = {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in {"dtype", *values}}
     files: dict[str, object] = {CONFIG: values | dtypes | {"architectures": [family.model_class]}}
-    if model.can_generate():
-        generation = origin.files.get(GENERATION)
-        if generation is None:
-            generation = transformers.GenerationConfig.from_model_config(parsed(values)).to_diff_dict()
-        files[GENERATION] = _with_stop_tokens(generation, values, origin.stop_tokens)
     if family.extra_files is not None:
         files |= family.extra_files(settings, _length_in_use(origin, settings, tokenizer))
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        write_json(folder / name, content)
+
+
+def export(weights: Path, settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """LoRA's adapters are merged into the weights."""
+    lora = settings.get("lora")
+    write_model(
+        read_checkpoint(weights, lora["alpha"] / lora["rank"] if lora else None), settings, origin, tokenizer, folder
+    )

@@ -67,7 +67,7 @@ class Family:
     loads: bool = True  # as model.source and, without experts, as model.family; otherwise it is only exported
     keys: tuple[str, ...] = ()  # which it has of model.num_query_groups, rotary_base, tie_embeddings and moe
     tied: bool = True  # the default of model.tie_embeddings
-    unused: tuple[str, ...] = ()  # the prefixes of a source's weights that may be left out
+    unused: tuple[str, ...] = ()  # the prefixes of a source's weights that are left out, of its export too
     exported_if: Settings = field(default_factory=dict)  # what a run's config must say, beyond ``fixed``
     extra_files: Callable[[Settings, int], dict[str, object]] | None = None  # JSON, given the length in use
 

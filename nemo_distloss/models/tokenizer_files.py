@@ -7,6 +7,8 @@ from typing import Any
 
 import transformers
 
+from nemo_distloss.models.json_files import read_json
+
 
 def _own_code(source: str) -> object:
     settings = Path(source) / "tokenizer_config.json"
@@ -16,9 +18,19 @@ def _own_code(source: str) -> object:
         return None
 
 
+def _loaded(source: str) -> Any:
+    """transformers 5 saves classes and settings that 4 does not know, beside a ``tokenizer.json`` that says it all."""
+    settings = read_json(source, "tokenizer_config.json") or {}
+    extra = settings.get("extra_special_tokens")
+    options = {"extra_special_tokens": {}, "additional_special_tokens": extra} if isinstance(extra, list) else {}
+    is_of_5 = settings.get("backend") == "tokenizers" or settings.get("tokenizer_class") == "TokenizersBackend"
+    kind = transformers.PreTrainedTokenizerFast if is_of_5 else transformers.AutoTokenizer
+    return kind.from_pretrained(source, trust_remote_code=False, **options)
+
+
 def open_tokenizer(source: str) -> Any:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = _loaded(source)
     except Exception as error:  # the tokenizers library raises nothing narrower
         if _own_code(source) or "trust_remote_code" in str(error):
             raise ValueError(f"the tokenizer {source} needs remote code, in its auto_map, which is not run") from None

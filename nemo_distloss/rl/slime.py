@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from nemo_distloss._checks import check_count, check_shape
+from nemo_distloss._checks import check_count, check_integer, check_shape
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.logits_head import LogitsHead
 
@@ -38,9 +38,10 @@ def calculate_log_probs_and_entropy(
         log_probs, entropy, _ = head.token_log_probs(tokens, entropy=with_entropy)
     else:
         check_shape("log_prob_keep_mask", log_prob_keep_mask, tuple(logits.shape), logits.device)
+        check_integer("tokens", tokens)
         check_shape("tokens", tokens, head.shape, logits.device)
         ids = torch.arange(head.shard.width, device=logits.device) + head.shard.start
-        kept = torch.where(log_prob_keep_mask.bool() | (ids == tokens[:, None]), logits, -torch.inf)
+        kept = torch.where(log_prob_keep_mask.bool() | (ids == tokens.long()[:, None]), logits, -torch.inf)
         log_probs = LogitsHead(kept, vocab).token_log_probs(tokens).log_probs
         entropy = head.token_log_probs(tokens, entropy=True).entropy if with_entropy else None
     if entropy is not None and not with_entropy_grad:

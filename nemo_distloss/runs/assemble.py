@@ -2,8 +2,8 @@
 
 import dataclasses
 import uuid
-from datetime import date
 from pathlib import Path
+from typing import Any
 
 import fiddle as fdl
 import nemo_run as run
@@ -20,6 +20,7 @@ from nemo_distloss.data.epochs import UNSET
 from nemo_distloss.data.indexed import IndexedData
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.runs import files
+from nemo_distloss.runs.data_arguments import beginning_of, data_arguments
 from nemo_distloss.runs.folder import RunFolder
 from nemo_distloss.runs.progress import Progress
 from nemo_distloss.runs.recipe import LossChoice, Recipe, recipes
@@ -33,26 +34,9 @@ from nemo_distloss.runs.start import start
 from nemo_distloss.runs.validate import indexed_prefix, world_size
 
 
-def data_module(config: Config, recipe: Recipe, tokenizer: run.Config, beginning: dict[str, object]) -> run.Config:
-    data = config.data
-    if prefix := indexed_prefix(data.path):
-        held_out = [indexed_prefix(data.validation_path)]
-        return run.Config(
-            IndexedData,
-            paths={"train": [prefix], "validation": held_out, "test": held_out} if data.validation_path else [prefix],
-            tokenizer=tokenizer,
-            seq_length=data.seq_length,
-            micro_batch_size=data.micro_batch_size,
-            global_batch_size=data.global_batch_size,
-            split=f"{1 - data.validation_fraction:f},{data.validation_fraction:f},0",
-            seed=config.trainer.seed,
-            index_mapping_dir=data.cache_dir,
-            epochs=config.trainer.epochs,
-        )
-    options = dataclasses.asdict(data) | {"tokenizer": tokenizer} | recipe.data_options(config)
-    common = {field.name: options.pop(field.name) for field in dataclasses.fields(Data)}
-    common |= {"seed": config.trainer.seed, "epochs": config.trainer.epochs}
-    return run.Config(getattr(stored, recipe.data), **common, **beginning, options=options)
+def data_module(recipe: Recipe, tokenizer: run.Config, arguments: dict[str, Any]) -> run.Config:
+    kind = IndexedData if "paths" in arguments else getattr(stored, recipe.data)
+    return run.Config(kind, tokenizer=tokenizer, **arguments)
 
 
 def _loss(config: Config, choice: LossChoice) -> run.Config:
@@ -172,7 +156,7 @@ def assemble(config: Config) -> run.Partial:
     recipe = recipes()[config.recipe]
     first = start(config, recipe)
     record = files.started_run(Path(config.out_dir)) or {}
-    beginning = {"run_format": record.get("format", files.FORMAT), "started": record.get("started", str(date.today()))}
+    beginning = beginning_of(record)
     seeding = run.Config(Seeding, config.trainer.seed, first.hub_source)
     resume = run.Config(
         Resume, resume_if_exists=True, resume_ignore_no_checkpoint=True, trusted=config.model.trust_checkpoint
@@ -193,7 +177,6 @@ def assemble(config: Config) -> run.Partial:
             config.recipe,
             config.model.source,
             config.model.family,
-            bool(config.data.tokenizer),
             **beginning,
             notes=notes,
         ),
@@ -202,13 +185,12 @@ def assemble(config: Config) -> run.Partial:
         *(run.Config(getattr(stored, name)) for name in recipe.callbacks),
         run.Config(Progress),
     ]
-    data = data_module(config, recipe, first.tokenizer, beginning | {"fills_epochs": notes["fills_epochs"]})
-    if options := first.data_options():
-        data.options |= options
+    embedder = getattr(first.model.config, "embedder", None)
+    arguments = data_arguments(config, recipe, beginning | {"fills_epochs": notes["fills_epochs"]}, embedder)
     return run.Partial(
         llm.pretrain,
         model=first.model,
-        data=data,
+        data=data_module(recipe, first.tokenizer, arguments),
         trainer=trainer_with(config, callbacks),
         optim=optimizer(config),
         log=_folder(config, notes["id"]),

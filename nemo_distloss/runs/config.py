@@ -248,9 +248,9 @@ def resolve(settings: list[Setting]) -> Config:
     except RecursionError:
         raise setting.error(f"the value of {setting.key} is nested too deeply") from None
     vars(result.model).update(prompts)
-    data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir")]
+    data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir", "chat_template")]
     for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
-        if path := getattr(owner, key):  # no shell has seen a file's values
+        if path := getattr(owner, key, None):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
     fit_defaults(result, given)
     return result

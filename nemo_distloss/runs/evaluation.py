@@ -14,26 +14,25 @@ from nemo.collections import llm
 from nemo.lightning import io
 
 from nemo_distloss._console import say
-from nemo_distloss.data.preference import PreferenceData, Sample
-from nemo_distloss.data.tokenizer import Tokenizer
-from nemo_distloss.data.triplets import TripletData
+from nemo_distloss.data.module import PreferenceData, Tokenizer, TripletData
 from nemo_distloss.losses.preference_loss import answer_log_probs
 from nemo_distloss.models.context import Call, context_file, read_context
 from nemo_distloss.models.rebuild import rebuild
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.predict import predict
 from nemo_distloss.runs.assemble import data_module, optimizer, trainer_with
-from nemo_distloss.runs.checkpoints import nemo_checkpoint
-from nemo_distloss.runs.evaluation_config import Evaluated, found_again
+from nemo_distloss.runs.data_arguments import beginning_of, data_arguments
+from nemo_distloss.runs.evaluation_config import Evaluated
+from nemo_distloss.runs.files import has_other_rules
+from nemo_distloss.runs.first_weights import restore_first_weights
 from nemo_distloss.runs.folder import RunFolder
 from nemo_distloss.runs.loop import die_at_signals
 from nemo_distloss.runs.recall import recall
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.record import data_identity
-from nemo_distloss.runs.reference_file import REFERENCE, StoredReference, read_reference
+from nemo_distloss.runs.reference_file import REFERENCE, read_reference
 from nemo_distloss.runs.resume import vet
-from nemo_distloss.runs.seeding import Seeding
-from nemo_distloss.runs.start import adapter_scale, start
+from nemo_distloss.runs.start import start
 
 
 class Evaluation(pl.Callback, io.IOMixin):
@@ -50,33 +49,12 @@ class Evaluation(pl.Callback, io.IOMixin):
         if len(set(chosen)) > 1:
             raise ValueError(f"the run in {folder} has saved while these ranks were starting: give --checkpoint STEP")
         vet(checkpoint / "weights", config.model.trust_checkpoint, "module.")
-        if is_held_out and data_identity(trainer.datamodule)["content"] != record["data"].get("content"):
+        identity = data_identity(trainer.datamodule)
+        if is_held_out and has_other_rules(record, identity):
+            say("This release tokenises by other rules, so the held-out tokens may differ from the run's own.")
+        elif is_held_out and identity["content"] != record["data"].get("content"):
             data = config.data.path or "the default data"
             raise ValueError(f"{data} has changed since the run in {folder} held a part of it out: give data.path=FILE")
-
-    def _first_weights(self) -> Seeding:
-        _, _, record, config, *_ = self.evaluated
-        source = found_again(record.get("source_checkpoint") or record["model"]["source"], record)
-        if source is None or (checkpoint := nemo_checkpoint(Path(source))) is None:
-            if source is not None and "source_checkpoint" in record:
-                raise ValueError(f"DPO's reference for another file needs {source}, which the run began with")
-            return Seeding(config.trainer.seed, source)
-        vet(checkpoint / "weights", config.model.trust_checkpoint, "module.")
-        scale = adapter_scale(read_context(checkpoint)["model"])
-        return Seeding(config.trainer.seed, checkpoint=str(checkpoint), lora_scale=scale)
-
-    def _check_first_weights(self, trainer: nl.Trainer, stored: StoredReference | None) -> None:
-        """The source may have been replaced, or trained further."""
-        if stored is None or not stored.first_pair:
-            say("The reference is the run's starting model, which this run gives no way to check for changes.")
-            return
-        prompt, chosen, rejected = (part.numpy() for part in stored.first_pair)
-        pair = Sample(0, prompt, (chosen, rejected))
-        found = predict(trainer, [0], answer_log_probs, "Checking the reference", lambda _: pair)[0]
-        was_exact = self.evaluated.config.trainer.precision == "fp32" and not self.evaluated.record["trainer"]["bf16"]
-        if not torch.allclose(found, stored.log_probs[0], rtol=1e-4 if was_exact else 3e-2, atol=1e-4):
-            source = self.evaluated.record["model"]["source"] or "the model that its seed draws here"
-            raise ValueError(f"{source} is no longer the model that the run began with, so it is not DPO's reference")
 
     def _reference(self, trainer: nl.Trainer, data: PreferenceData) -> torch.Tensor:
         path = self.evaluated.run / REFERENCE
@@ -85,8 +63,7 @@ class Evaluation(pl.Callback, io.IOMixin):
         stored = read_reference(path)
         if self.evaluated.is_held_out and stored and stored.origin.get("tokens") == data.identity["content"]:
             return stored.log_probs
-        self._first_weights().set_weights(trainer)
-        self._check_first_weights(trainer, stored)
+        restore_first_weights(trainer, self.evaluated.record, stored, self.evaluated.config.model.trust_checkpoint)
         reference = predict(trainer, data.held_out, answer_log_probs, "Reference log-probs")
         return reference.new_zeros(data.num_samples(), 2).index_copy_(0, torch.tensor(data.held_out), reference)
 
@@ -121,8 +98,7 @@ def assemble_evaluation(evaluated: Evaluated, scratch: str) -> run.Partial:
     folder, checkpoint, record, config, options, _ = evaluated
     recipe = dataclasses.replace(recipes()[config.recipe], model_settings=lambda _: {})
     tokenizer = run.Config(Tokenizer, str(folder / "tokenizer"), record["model"]["vocab_size"])
-    beginning = {"run_format": record["format"], "started": record.get("started")}
-    data = data_module(config, recipe, tokenizer, beginning)
+    data = data_module(recipe, tokenizer, data_arguments(config, recipe, beginning_of(record)))
     if "options" in dir(data):
         data.options = options | {name: value for name, value in data.options.items() if name == "packed"}
     trainer = trainer_with(config, [_stored_loss(checkpoint, config.model.trust_checkpoint), run.Config(Evaluation)])

@@ -48,7 +48,7 @@ def found_again(path: str | None, record: Mapping[str, Any]) -> str | None:
     return str(there) if there.exists() else path
 
 
-def _data_found_again(path: str | None, record: Mapping[str, Any]) -> str | None:
+def data_found_again(path: str | None, record: Mapping[str, Any]) -> str | None:
     """It may also be a glob, or the common start of Megatron's files."""
     if path is None:
         return None
@@ -88,7 +88,7 @@ def _own_keys(checkpoint: Path, record: Mapping[str, Any]) -> tuple[dict[str, An
         keys |= {"data.packed": options["packed"]} if "packed" in options else {}
         keys |= _indexed_data(data, context["trainer"].arguments, record) if "paths" in data else {}
     for key in ("data.path", "data.validation_path"):
-        keys[key] = _data_found_again(keys.get(key), record)
+        keys[key] = data_found_again(keys.get(key), record)
     if keys["data.validation_path"]:
         keys["data.validation_fraction"] = 0
     keys |= {f"model.lora.{name}": value for name, value in (record["model"]["lora"] or {}).items()}

@@ -52,3 +52,7 @@ def check_files(config: Config) -> None:
     if source is not None:
         _check_source(source, config)
     _check_tokenizer(config.data.tokenizer)
+    if file := getattr(config.data, "chat_template", None):
+        from nemo_distloss.data.chat.template_file import read_chat_template
+
+        read_chat_template(file)

@@ -36,8 +36,8 @@ def recall(trainer: nl.Trainer) -> dict[str, float]:
         positives[text_id(example.texts[0])] += [places[each] for each in example.positive_ids if each in places]
     own = [[places[example.positive_ids[0]]] for example in examples]
     is_ahead = scores >= scores.gather(1, torch.tensor(own))
-    for row, example, place in zip(is_ahead, examples, own, strict=True):
-        row[positives[text_id(example.texts[0])] if data.knows_other_positives else place] = False
+    for row, example in zip(is_ahead, examples, strict=True):
+        row[positives[text_id(example.texts[0])]] = False
     ranks = 1 + is_ahead.sum(1)
     recalls = {f"recall@{k}": (ranks <= k).double().mean().item() for k in (1, 10)}
     return recalls | {"queries": len(ranks), "documents": len(documents)}

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import fiddle as fdl
 import lightning.pytorch as pl
 from nemo import lightning as nl
 from nemo.collections import llm
@@ -14,6 +15,7 @@ from nemo.lightning.pytorch.callbacks import PEFT
 from nemo_distloss import _console
 from nemo_distloss._files import whole_folder, write_whole
 from nemo_distloss.data.indexed import IndexedData, corpus_prefixes
+from nemo_distloss.data.samples import Samples
 from nemo_distloss.data.store import fingerprint
 from nemo_distloss.models.config import GENERATION
 from nemo_distloss.models.export import Origin
@@ -51,8 +53,8 @@ def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
 
 
 def data_identity(data: Any) -> dict[str, Any]:
-    if hasattr(data, "identity"):
-        return {"class": type(data).__name__, **data.identity}
+    if isinstance(data, Samples):
+        return {"class": type(data).__name__, "inputs": data.inputs_digest, **data.identity}
     names = "seq_length", "global_batch_size", "seed", "build_kwargs"
     # IndexedData reads what its base class reads, which is the class that earlier runs have recorded.
     kind = "PreTrainingDataModule" if isinstance(data, IndexedData) else type(data).__name__
@@ -60,6 +62,14 @@ def data_identity(data: Any) -> dict[str, Any]:
     prefixes = corpus_prefixes(data)
     identity["content"] = [fingerprint(Path(f"{p}.{kind}")) for p in prefixes for kind in ("bin", "idx")]
     return identity | ({"index": data.index_digest} if isinstance(data, IndexedData) else {})
+
+
+def _data_arguments(data: Any) -> dict[str, Any] | None:
+    """For ``show``, before the run has a checkpoint that describes them."""
+    if not isinstance(data, Samples | IndexedData):
+        return None
+    arguments = fdl.ordered_arguments(vars(data)["__io__"])
+    return {name: value for name, value in arguments.items() if name != "tokenizer"}
 
 
 @storable
@@ -74,7 +84,6 @@ class RunRecord(pl.Callback, io.IOMixin):
         recipe: str,
         source: str | None,
         family: str | None = None,
-        tokenizer_is_given: bool = False,
         run_format: int = 1,
         started: str | None = None,
         notes: dict[str, Any] | None = None,
@@ -82,7 +91,6 @@ class RunRecord(pl.Callback, io.IOMixin):
         self.recipe = recipe
         self.source = source
         self.family = family
-        self.tokenizer_is_given = tokenizer_is_given
         self.run_format = run_format
         self.started = started
         self.notes = notes or {}
@@ -91,12 +99,10 @@ class RunRecord(pl.Callback, io.IOMixin):
         origin = origin_of_source(self.source, self.run_format) if self.source else Origin(model_type=self.family)
         if model.config.generation_config is not None:  # NeMo's importers keep it
             origin.files.setdefault(GENERATION, model.config.generation_config.to_diff_dict())
-        chat = data.store.chat if hasattr(data, "store") else {}
+        chat = data.store.chat if isinstance(data, Samples) else {}
         origin.chat_template = chat.get("template", origin.chat_template)
-        usual_end = model.tokenizer.tokenizer.eos_token_id
-        end = chat.get("end_id", usual_end)
-        if end not in (None, *origin.stop_tokens) and (end != usual_end or self.tokenizer_is_given):
-            origin.stop_tokens.append(end)
+        ends = chat.get("end_ids") or [model.tokenizer.tokenizer.eos_token_id]
+        origin.stop_tokens += [end for end in ends if end not in (None, *origin.stop_tokens)]
         return origin
 
     def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
@@ -112,17 +118,21 @@ class RunRecord(pl.Callback, io.IOMixin):
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
             | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
         }
-        files.check_same_run(out_dir(), identity)
+        if files.check_same_run(out_dir(), identity):
+            _console.say(
+                "This release tokenises by other rules, so the run's tokens may differ from those it began with."
+            )
         trainer.strategy.barrier()
         if trainer.is_global_zero:
             origin = self._origin(trainer.datamodule, pl_module)
             head = {"format": self.run_format, "recipe": self.recipe, "started": self.started, **self.notes}
             head |= {"working_directory": str(Path.cwd()), "max_steps": trainer.max_steps}
+            head |= {"data_arguments": _data_arguments(trainer.datamodule)}
             record = head | identity | {"origin": dataclasses.asdict(origin)}
             with whole_folder(out_dir() / "tokenizer") as folder:
                 saved = pl_module.tokenizer.tokenizer.save_pretrained(folder)
                 record["tokenizer_files"] = [path.name for path in map(Path, saved) if path.exists()]
-            write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2))
+            write_whole(out_dir() / files.RECORD, json.dumps(record, indent=2, default=str))
             try:
                 origin.target(identity["model"])
             except ValueError as error:

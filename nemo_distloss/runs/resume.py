@@ -40,7 +40,7 @@ def vet(weights: Path, trusted: bool, prefix: str = "") -> None:
         raise ValueError(next(filter(None, problems)))
 
 
-class _Vetting(pl.Callback):
+class Vetting(pl.Callback):
     def __init__(self, checkpoint: str | Path, trusted: bool) -> None:
         self.weights = Path(ckpt_to_weights_subdir(checkpoint, is_saving=False))
         self.trusted = trusted
@@ -67,7 +67,7 @@ class Resume(nl.AutoResume):
             super().setup(trainer, model)
             use_our_loops(trainer)
             if checkpoint := trainer.ckpt_path or getattr(self.restore_config, "path", self.source):
-                trainer.callbacks.insert(0, _Vetting(checkpoint, self.trusted))
+                trainer.callbacks.insert(0, Vetting(checkpoint, self.trusted))
 
     def _find_trainer_ckpt_path(self) -> Path | None:
         return last_checkpoint(out_dir())

@@ -88,6 +88,7 @@ class SentenceData(Data):
 @dataclass
 class PackableData(Data):
     packed: bool = False
+    chat_template: str | None = None  # a file, in place of the tokenizer's
 
 
 @dataclass

@@ -12,14 +12,28 @@ from nemo.collections import llm
 from nemo.lightning import io
 from torch import Tensor
 
+from nemo_distloss.data.samples import Samples
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.megatron.weights import Piece, fill, initialise
 from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.checkpoint import ADAPTER_IN, ADAPTER_OUT, read_checkpoint
-from nemo_distloss.models.load import Weights
+from nemo_distloss.models.frozen_head import check_learnable
+from nemo_distloss.models.load import EMBEDDING, HEAD, Weights
 from nemo_distloss.models.lora import LoraModel, first_adapter_weight
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.stored import storable
+
+_Given = Callable[[str, tuple[int, ...], int], Tensor]  # a whole weight by its key, its place and its most rows
+
+
+def _given_weight_of(piece: Piece, given: _Given) -> Tensor | None:
+    """``None`` for LoRA's adapters, which no source has."""
+    return None if piece.key.endswith((ADAPTER_IN, ADAPTER_OUT)) else given(piece.key, piece.place, piece.shape[0])
+
+
+def _check_frozen_head(model: LoraModel, data: Samples, given: _Given) -> None:
+    key = EMBEDDING if model.config.share_embeddings_and_output_weights else HEAD
+    check_learnable(given(key, (), real_vocabulary(model)), data.store.chat["taught_ids"], data.tokenizer.tokenizer)
 
 
 @storable
@@ -38,28 +52,32 @@ class Seeding(pl.Callback, io.IOMixin):
         self.checkpoint = checkpoint
         self.lora_scale = lora_scale
 
-    def _given_weights(self) -> Callable[[Piece], Tensor] | None:
+    def _given_weights(self) -> _Given | None:
         if self.source:
             weights = Weights(self.source)
-            return lambda piece: weights.get(piece.key, piece.place)
+            return lambda key, place, _: weights.get(key, place)
         if self.checkpoint:
             tensors = read_checkpoint(Path(self.checkpoint) / "weights", self.lora_scale)
-            # The padding of its vocabulary may differ.
-            return lambda piece: tensors[piece.key][piece.place][: piece.shape[0]]
+            return lambda key, place, rows: tensors[key][place][:rows]  # the padding of its vocabulary may differ
         return None
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if not (trainer.ckpt_path or trainer.strategy.restore_config):
-            self.set_weights(trainer)
+            given = self._given_weights()
+            if given is not None and isinstance(pl_module, LoraModel) and isinstance(trainer.datamodule, Samples):
+                _check_frozen_head(pl_module, trainer.datamodule, given)
+            self._fill(trainer, given)
 
     def set_weights(self, trainer: nl.Trainer) -> None:
+        self._fill(trainer, self._given_weights())
+
+    def _fill(self, trainer: nl.Trainer, given: _Given | None) -> None:
         pl_module = trainer.lightning_module
-        given = self._given_weights()
         for model in map(language_model, trainer.strategy.megatron_parallel):
             if given is None:
                 initialise(model, self.seed, real_vocabulary(pl_module))
             else:
-                fill(model, lambda piece: None if piece.key.endswith((ADAPTER_IN, ADAPTER_OUT)) else given(piece))
+                fill(model, partial(_given_weight_of, given=given))
             if isinstance(pl_module, LoraModel):
                 fill(model, partial(first_adapter_weight, seed=self.seed))
         for optimizer in trainer.optimizers:

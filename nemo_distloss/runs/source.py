@@ -1,7 +1,7 @@
 """Reads ``model.source`` as far as that needs no NeMo, so that what cannot run is refused before any rank starts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from nemo_distloss.runs import files
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
-from nemo_distloss.runs.validate import check_model_fits
+from nemo_distloss.runs.validate import DECODER_POSITIONS, check_model_fits
 
 
 class HubSource(NamedTuple):
@@ -84,6 +84,14 @@ def origin_of_source(source: str, run_format: int) -> Origin:
         return Origin(_files(source, run_format))
     run = checkpoint.resolve().parents[1]
     return origin_of_run(files.read_record(run)) if (run / files.RECORD).exists() else Origin()
+
+
+def check_checkpoint_fits(config: Config, checkpoint: Path, settings: Mapping[str, Any]) -> None:
+    """``check_model_fits`` for a NeMo checkpoint, whose length may be no limit, but only its former window."""
+    if config.data.seq_length is None and settings["position_embedding_type"] == "rope":
+        has_a_limit = origin_of_source(str(checkpoint), files.FORMAT).files
+        config.data.seq_length = max(settings["seq_length"], 0 if has_a_limit else DECODER_POSITIONS)
+    check_model_fits(config, settings)
 
 
 def origin_of_run(record: dict[str, Any]) -> Origin:

@@ -12,24 +12,26 @@ from nemo.collections import llm
 from nemo.collections.llm.fn import activation
 from nemo.collections.llm.gpt.model.llama import Llama31Config
 
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.checkpoint import embedding_rows
-from nemo_distloss.models.context import Call, read_context
+from nemo_distloss.models.context import Call, adapter_scale, our_tokenizer, read_context
 from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.family import Family, loadable_families
+from nemo_distloss.models.load import has_own_head
 from nemo_distloss.models.lora import LoraModel
 from nemo_distloss.models.rebuild import rebuild
 from nemo_distloss.models.specs import encoder_block, gpt_layers, moe_layers
 from nemo_distloss.models.vetting import check_index
+from nemo_distloss.models.weight_files import WeightFiles
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.checkpoints import nemo_checkpoint
-from nemo_distloss.runs.files import FORMAT, format_in
+from nemo_distloss.runs.data_arguments import tokenizer_arguments
+from nemo_distloss.runs.files import format_in, started_run
 from nemo_distloss.runs.recipe import Recipe
 from nemo_distloss.runs.schema import Config, Lora, Moe
-from nemo_distloss.runs.source import HubSource, chosen_embedder, hub_source, origin_of_source
-from nemo_distloss.runs.validate import DECODER_POSITIONS, check_model_fits
+from nemo_distloss.runs.source import HubSource, check_checkpoint_fits, chosen_embedder, hub_source
 
 # The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
 _RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
@@ -43,6 +45,7 @@ _RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)
     "moe_token_dispatcher_type",
 }
 _RUN_PREFIXES = ("account_for_", "cuda_graph_", "fp4", "fp8", "num_layers_in_", "pipeline_", "tp_comm_")
+_TIED = "share_embeddings_and_output_weights"
 
 
 class Start(NamedTuple):
@@ -53,14 +56,6 @@ class Start(NamedTuple):
     hub_source: str | None = None
     checkpoint: Path | None = None
     lora_scale: float | None = None  # of the checkpoint's own adapters, which are merged into its weights
-
-    def data_options(self) -> dict[str, object]:
-        """What the data module must know of the model."""
-        if (stored := getattr(self.model.config, "embedder", None)) is None:
-            return {}
-        embedder = Embedder.of(stored)
-        prompts = {f"{role}_prompt": embedder.prompt(role) for role in ("query", "document")}
-        return {**prompts, "lower_case": embedder.lower_case, "pools_prompt": embedder.pools_prompt}
 
 
 def _model(family: Family, settings: dict[str, object]) -> run.Config:
@@ -108,43 +103,31 @@ def _from_scratch(config: Config, recipe: Recipe) -> Start:
     if shape.moe:
         options = {"balance_over_dp": shape.moe.balance_over_dp, "shared_expert_gate": shape.moe.shared_gate}
         model.config.transformer_layer_spec = run.Partial(moe_layers, **options)
-    return Start(model, run.Config(Tokenizer, config.data.tokenizer or recipe.tokenizer, encoder=recipe.encoder))
+    return Start(model, run.Config(Tokenizer, **tokenizer_arguments(config, recipe, None)))
 
 
-def _from_hub(config: Config, source: HubSource) -> Start:
-    name = config.model.source
+def _stays_tied(config: Config, family: Family) -> bool:
+    """For a source whose config ties its head. A run that has begun keeps the weights that it has."""
+    if record := started_run(Path(config.out_dir)):
+        return record["model"].get(_TIED, True)
+    return not has_own_head(family, WeightFiles(str(config.model.source)))
+
+
+def _from_hub(config: Config, recipe: Recipe, source: HubSource) -> Start:
     model = _model(source.family, source.settings)
+    if source.settings.get(_TIED):
+        setattr(model.config, _TIED, _stays_tied(config, source.family))
     if source.family.expert_weights:
         model.config.transformer_layer_spec = run.Partial(moe_layers)
-    return Start(model, run.Config(Tokenizer, config.data.tokenizer or name, source.vocabulary), name)
+    tokenizer = run.Config(Tokenizer, **tokenizer_arguments(config, recipe, source.vocabulary))
+    return Start(model, tokenizer, config.model.source)
 
 
-def _tokenizer_name(tokenizer: object, checkpoint: Path) -> str | None:
-    """NeMo copies a folder into the context, and wraps a name on the hub in an artifact."""
-    name = tokenizer.arguments.get("pretrained_model_name") if isinstance(tokenizer, Call) else None
-    if isinstance(name, Call):
-        return name.arguments.get("attr")
-    return name and str(checkpoint / "context" / name if (checkpoint / "context" / name).exists() else name)
-
-
-def _stored_tokenizer(config: Config, recipe: Recipe, model: object, size: int | None, checkpoint: Path) -> run.Config:
-    tokenizer = model.arguments.get("tokenizer") if isinstance(model, Call) else None
-    if config.data.tokenizer is None and isinstance(tokenizer, Call) and tokenizer.is_ours("Tokenizer"):
-        return run.Config(Tokenizer, **{str(name): value for name, value in tokenizer.arguments.items()})
-    source = config.data.tokenizer or _tokenizer_name(tokenizer, checkpoint)
-    if source is None:
-        raise ValueError(f"{checkpoint} has no Hugging Face tokenizer: give data.tokenizer")
-    ours = run.Config(Tokenizer, str(source), size, encoder=recipe.encoder)
-    if (tokens := fdl.build(ours).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
-        raise ValueError(f"the tokenizer {source} has {tokens} tokens, and {checkpoint} has embeddings for {rows}")
-    return ours
-
-
-def adapter_scale(model: object) -> float | None:
-    """Alpha over the rank, if the model that a checkpoint describes has LoRA's adapters."""
-    if isinstance(model, Call) and model.is_ours("LoraModel"):
-        return model.arguments["alpha"] / model.arguments["rank"]
-    return None
+def _check_embeddings_suffice(tokenizer: run.Config, checkpoint: Path) -> None:
+    if (tokens := fdl.build(tokenizer).vocab_size) > (rows := embedding_rows(checkpoint / "weights")):
+        raise ValueError(
+            f"the tokenizer {tokenizer.source} has {tokens} tokens, and {checkpoint} has embeddings for {rows}"
+        )
 
 
 def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
@@ -168,11 +151,10 @@ def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     for name in list(model.config.__arguments__):
         if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
             delattr(model.config, name)
-    if config.data.seq_length is None and model.config.position_embedding_type == "rope":
-        has_a_limit = origin_of_source(str(checkpoint), FORMAT).files  # otherwise that is only its former window
-        config.data.seq_length = max(model.config.seq_length, 0 if has_a_limit else DECODER_POSITIONS)
-    check_model_fits(config, fdl.ordered_arguments(model.config, include_defaults=True))
-    tokenizer = _stored_tokenizer(config, recipe, described, model.config.vocab_size, checkpoint)
+    check_checkpoint_fits(config, checkpoint, fdl.ordered_arguments(model.config, include_defaults=True))
+    tokenizer = run.Config(Tokenizer, **tokenizer_arguments(config, recipe, model.config.vocab_size))
+    if config.data.tokenizer or our_tokenizer(described) is None:
+        _check_embeddings_suffice(tokenizer, checkpoint)
     return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=adapter_scale(described))
 
 
@@ -185,7 +167,7 @@ def _with_lora(model: run.Config, lora: Lora) -> run.Config:
 
 def start(config: Config, recipe: Recipe) -> Start:
     if source := hub_source(config):
-        result = _from_hub(config, source)
+        result = _from_hub(config, recipe, source)
     elif config.model.source and (checkpoint := nemo_checkpoint(Path(config.model.source))):
         result = _from_checkpoint(config, recipe, checkpoint)
     else:

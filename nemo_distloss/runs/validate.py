@@ -221,16 +221,16 @@ def _check_data(config: Config, recipe: Recipe) -> None:
             raise ValueError("data.format needs a data.path that holds text or records")
     if any(map(indexed_prefix, paths)):
         _check_indexed_files(config, recipe, paths)
-    elif (run_format := format_in(Path(config.out_dir))) > 1:
-        by_split = reads_by_split(run_format, data.validation_fraction)
+    else:
+        by_split = reads_by_split(format_in(Path(config.out_dir)), data.validation_fraction)
         if data.path is not None:
             chosen = training_paths(data.path, data.validation_path, by_split)
             data_files(data.path, data.format, recipe.reads_prose, chosen)
         if data.validation_path is not None:
             chosen = held_out_paths(data.validation_path, data.path, by_split)
             data_files(data.validation_path, data.format, recipe.reads_prose, chosen)
-    elif data.path is not None:
-        existing_file(data.path)
+    if (template := getattr(data, "chat_template", None)) is not None:
+        existing_file(template)
 
 
 def _check_trainer(config: Config) -> None:

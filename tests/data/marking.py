@@ -5,7 +5,7 @@ import string
 import tokenizers
 import transformers
 
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 
 MERGES = [("p", "l"), ("u", "m"), ("pl", "um"), ("▁", "plum"), ("▁", "a"), ("a", "a"), ("aa", "aa"), ("\n", "\n")]
 SPECIAL = ["<s>", "</s>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>", "<|tool|>"]

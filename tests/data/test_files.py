@@ -13,12 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from nemo_distloss.data import text
-from nemo_distloss.data.corpus import BertData, TextData
 from nemo_distloss.data.files import data_files
-from nemo_distloss.data.preference import PreferenceData
-from nemo_distloss.data.supervised import SupervisedData
-from nemo_distloss.data.tokenizer import Tokenizer
-from nemo_distloss.data.triplets import TripletData
+from nemo_distloss.data.module import BertData, PreferenceData, SupervisedData, TextData, Tokenizer, TripletData
 from tests.data.test_rendering import TOOLS, call, turns
 
 TOKENIZER = Tokenizer()

@@ -7,11 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from nemo_distloss.data.corpus import BertData, TextData
-from nemo_distloss.data.preference import PreferenceData
-from nemo_distloss.data.supervised import SupervisedData
-from nemo_distloss.data.tokenizer import Tokenizer
-from nemo_distloss.data.triplets import TripletData
+from nemo_distloss.data.module import BertData, PreferenceData, SupervisedData, TextData, Tokenizer, TripletData
 
 TOKENIZER = Tokenizer()
 SYSTEM = {"role": "system", "content": "Be brief."}

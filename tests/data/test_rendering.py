@@ -9,10 +9,8 @@ import pytest
 import transformers
 
 from nemo_distloss.data import long_text
-from nemo_distloss.data.corpus import TextData
-from nemo_distloss.data.preference import PreferenceData
-from nemo_distloss.data.supervised import SupervisedData
-from nemo_distloss.data.tokenizer import Tokenizer, bytes_to_unicode
+from nemo_distloss.data.module import PreferenceData, SupervisedData, TextData, Tokenizer
+from nemo_distloss.data.tokenizer import bytes_to_unicode
 from tests.data.marking import TEMPLATE, marking
 from tests.data.test_modules import module
 
@@ -49,16 +47,10 @@ TEMPLATES = {
         TURNS.replace("MIDDLE", "{{ '[]' if loop.last and m.role == 'assistant' }}") + HEADER,
         ["plum<|end|>", "[]a plum<|end|>"],
     ),
-    "the prompt opens a thought": (PLAIN_TURNS + HEADER + "{{ '[' if add_generation_prompt }}", BOTH),
     "a prompt always follows": (PLAIN_TURNS + "<|assistant|>{{ '\n' }}", BOTH),
     "the whole ends with eos": (
         PLAIN_TURNS + HEADER + "{{ eos_token if not add_generation_prompt }}",
         ["plum<|end|>", "a plum<|end|>\n</s>"],
-    ),
-    "the system message moves to the last question": (
-        "<s>{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex <= 2 }}"
-        "{{ m.content }}]{% else %} {{ m.content }}</s>{% endif %}{% endfor %}",
-        [" plum</s>", " a plum</s>"],
     ),
     "none": (None, [" plum</s>", " a plum</s>"]),
 }
@@ -91,8 +83,9 @@ def test_a_tokenizer_without_offsets_scores_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{{ messages[-1].content }}</s>", "message 3, the assistant's, cannot be found"),
-        ("{{ messages[0].content }}", "does not write what the assistant says"),
+        ("{{ messages[-1].content }}</s>", "does not write message 1, of the role system"),
+        ("{{ messages[-1].content | length }}" + PLAIN_TURNS + HEADER, "message 3, the assistant's, cannot be found"),
+        ("{% for m in messages if m.role != 'assistant' %}{{ m.content }}{% endfor %}", "does not write message 3"),
         ("{{ raise_exception('No system role') }}", "cannot write this conversation: No system role"),
     ],
 )
@@ -114,8 +107,7 @@ def test_an_answer_that_cannot_be_found_is_refused_by_its_line(tmp_path, templat
             ],
             "tools": "",
         },
-        {"prompt": CHAT[:-1], "completion": CHAT[-1:]},
-        {"prompt": CHAT[:-1], "completion": "a plum"},
+        {"prompt": CHAT[:2], "completion": CHAT[2:]},
         {
             "system": "Be brief.",
             "history": [["fruit?", "plum"]],
@@ -124,7 +116,7 @@ def test_an_answer_that_cannot_be_found_is_refused_by_its_line(tmp_path, templat
             "output": "a plum",
         },
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_conversation_in_every_shape(tmp_path, record):
     data = sft(tmp_path, [{"messages": CHAT}, record])
@@ -170,8 +162,6 @@ def test_tools_and_every_field_reach_the_template(tmp_path):
         assert sample.ids.tolist() == data.tokenizer.tokenizer.apply_chat_template(messages, TOOLS)
         assert scored_texts(data.tokenizer, sample) == [json.dumps(messages[1]["tool_calls"]) + "<|end|>", BOTH[0]]
     assert data.store.notes == []
-    notes = sft(tmp_path, records, marking(tmp_path, PLAIN_TURNS + HEADER), seq_length=400).store.notes
-    assert notes[0] == "2 of 2 records have tools, which the chat template does not write (lines 1, 2)."
 
 
 def pair(tmp_path, record):

@@ -99,6 +99,20 @@ def test_the_policy_loss_is_exact(megatron_ranks, layout, kind, average):
         assert_near(results[0].metrics["max_ratio"], torch.cat(ratios).max())
 
 
+def _distilled_with_ids_as(dtype, batches):
+    is_id = (torch.int32, torch.int64)
+    batches = [{key: each.to(dtype) if each.dtype in is_id else each for key, each in b.items()} for b in batches]
+    return trained_on(batches, DistillationLoss(), {}, tp=2, cp=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32], ids=str)
+def test_a_batch_may_hold_its_ids_in_any_integer_dtype(megatron_ranks, dtype):
+    kept = ("tokens", "labels", "position_ids", "loss_mask", "cu_seqlens", "teacher_ids", "teacher_log_probs")
+    wide = [{key: batch[key] for key in kept} for batch in with_fields(packed=True)[0]]
+    found, expected = (megatron_ranks(4, _distilled_with_ids_as, each, wide) for each in (dtype, torch.int64))
+    assert found[0].metrics == expected[0].metrics
+
+
 @pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
 @pytest.mark.parametrize(
     ("keys", "step"),

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from nemo_distloss import DistLoss, DPOLossReduction
-from nemo_distloss.data.preference import PreferenceData, Sample
+from nemo_distloss.data.module import PreferenceData
+from nemo_distloss.data.preference import Sample
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.specs import moe_layers
 from nemo_distloss.nemo.step import data_step

@@ -10,7 +10,7 @@ import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nemo_distloss.cli.main import main
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.models.vetting import check_index
 from nemo_distloss.runs.checkpoints import step_of, surplus_checkpoints
 from tests.recipes.harness import assert_same_run, evaluate, lines, train

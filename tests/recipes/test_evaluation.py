@@ -10,7 +10,7 @@ import torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from nemo_distloss.cli.main import main
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.runs.evaluation_config import evaluated
 from tests.recipes.harness import evaluate, lines, train
 

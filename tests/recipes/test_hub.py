@@ -15,7 +15,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from nemo_distloss.cli.main import main
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.models.checkpoint import read_checkpoint
 from nemo_distloss.models.load import Weights
 from nemo_distloss.recipes.factories import build

@@ -21,7 +21,7 @@ import nemo_distloss.recipes.factories  # noqa: F401  (which registers them)
 from examples import slurm
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, _console
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.losses import BlendLoss
 from tests.nemo.harness import hand_world_to_lightning
 from tests.recipes.harness import QUICK, SMALL, assert_names_only_what_is_stored

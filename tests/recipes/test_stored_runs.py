@@ -12,7 +12,7 @@ from nemo.lightning import io
 
 from nemo_distloss import stored
 from nemo_distloss.cli.main import main
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.runs.config import load
 from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, evaluate, lines, train
 
@@ -43,22 +43,40 @@ def test_a_stored_run_goes_on_as_it_would_have(megatron_ranks, tmp_path, recipe,
     assert_names_only_what_is_stored(tmp_path / "run/checkpoints/step=3-last")
 
 
+NEW_RULES = "This release tokenises by other rules"
+
+
 @pytest.mark.parametrize(("recipe", "data"), [("dpo", "marked-pairs.jsonl"), ("gpt", "text.csv")])
 @pytest.mark.usefixtures("released_inputs")
-def test_a_stored_run_keeps_its_tokens_its_rate_and_its_rotary_base(megatron_ranks, tmp_path, recipe, data):
-    """A new run would differ in all three. It is resumed twice, so that the record that we write is read too."""
+def test_a_stored_run_keeps_its_rate_and_its_rotary_base_on_todays_tokens(megatron_ranks, tmp_path, recipe, data):
+    """It is resumed twice, so that the record that we write is read too."""
     name = f"{recipe}-from-source"
-    shutil.copytree(FIXTURES / name, tmp_path / "run")
-    overrides = f"recipe={recipe} model.source=tests/fixtures/source data.path={FIXTURES / data}"
-    for steps in (3, 4):
-        rows = train(megatron_ranks, tmp_path / "run", f"{overrides} trainer.max_steps={steps}")
-    assert_same_run(rows, lines(FIXTURES / f"{name}-4-steps.jsonl"))
-    assert [row["lr"] for row in rows] == [2e-3] * 4
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    overrides = f"recipe={recipe} model.source=tests/fixtures/source data.path=tests/fixtures/{data}"
+    Tokenizer("tests/fixtures/source").tokenizer.save_pretrained(run / "tokenizer")
+    assert evaluate(megatron_ranks, run)["val_loss"] > 0
+    first, second = (train(megatron_ranks, run, f"{overrides} trainer.max_steps={n}", says=True) for n in (3, 4))
+    assert (first.count(NEW_RULES), second.count(NEW_RULES)) == (1, 0)
+    assert ("records are refused by this release" in first) == ("Computed the reference" in first) == (recipe == "dpo")
+    rows = lines(run / "metrics.jsonl")
+    assert rows[:2] == lines(FIXTURES / name / "metrics.jsonl")
+    assert [(row["step"], row["lr"]) for row in rows] == [(step, 2e-3) for step in range(4)]
+
+    changed = Path("tests/fixtures", data)
+    changed.write_text(changed.read_text().replace("plum", "pear"))
+    train(megatron_ranks, run, f"{overrides} trainer.max_steps=5", refused="the tokenised data differ")
 
     shutil.copy(FIXTURES / name / "run.json", tmp_path / "run")
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.rope_theta, config.eos_token_id, hasattr(config, "rope_parameters")) == (10000, [2, 3], False)
+
+
+def test_a_text_that_the_first_release_read_from_a_csv_file_stays_one_with_its_format(megatron_ranks, released_inputs):
+    shutil.copytree(FIXTURES / "gpt-from-source", "run")
+    overrides = "recipe=gpt model.source=tests/fixtures/source data.path=tests/fixtures/text.csv data.format=text"
+    rows = train(megatron_ranks, "run", f"{overrides} trainer.max_steps=3")
+    assert rows[2]["loss"] == pytest.approx(lines(FIXTURES / "gpt-from-source-4-steps.jsonl")[2]["loss"], 0.05)
 
 
 COMMANDS = {
@@ -100,6 +118,7 @@ def test_a_stored_run_exports(tmp_path, recipe, architecture):
     assert main(["export", str(run), str(tmp_path / "out")]) == 0
     model, report = getattr(transformers, architecture).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert model.config.architectures == [architecture]
+    assert report.pop("missing_keys") == ["pooler.dense.bias", "pooler.dense.weight"] * (recipe == "embedding")
     assert not any(report.values())
 
 

@@ -16,7 +16,7 @@ import transformers
 from examples.focal_loss import FocalLoss
 from nemo_distloss import _console
 from nemo_distloss.cli.main import main
-from nemo_distloss.data.tokenizer import Tokenizer
+from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.models.context import Call, Name, Opaque
 from nemo_distloss.models.load import Weights
 from nemo_distloss.models.rebuild import rebuild

@@ -11,6 +11,7 @@ FAMILY = replace(
     loads=False,
     exported_if={"pooled": False, "bert_binary_head": True},
     extra_files=None,
+    unused=(),
     layers=("encoder.layers", "bert.encoder.layer"),
     weights={key: Link((f"bert.{link.names[0]}",)) for key, link in BERT.weights.items()}
     | {"output_layer.bias": Link(("cls.predictions.bias",))}

@@ -2,10 +2,17 @@
 
 import numpy as np
 
-from nemo_distloss.data.chat import Conversation
-from nemo_distloss.data.messages import Message, read_messages, read_tools, same_messages, text_or_messages, with_system
+from nemo_distloss.data.chat.messages import (
+    Conversation,
+    Message,
+    read_messages,
+    read_tools,
+    same_messages,
+    text_or_messages,
+    with_system,
+)
+from nemo_distloss.data.chat.render import Renderer, shared_length
 from nemo_distloss.data.record import Record
-from nemo_distloss.data.render import Renderer, shared_length
 
 _ANSWERS = ("chosen", "rejected")
 
@@ -28,7 +35,7 @@ def _parts(record: Record) -> tuple[object, list[object]]:
     return text_or_messages(record, prompt, "the prompt"), answers
 
 
-def read_strings(record: Record) -> tuple[str, list[str]] | None:
+def _read_strings(record: Record) -> tuple[str, list[str]] | None:
     """The prompt and the answers, if they are three strings with no ``system`` and no ``tools``."""
     prompt, answers = _parts(record)
     is_chat = record.get("system") is not None or read_tools(record) or isinstance(prompt, list | dict)
@@ -51,7 +58,7 @@ def _said(message: Message) -> object:
     return message["role"], message.get("content"), message.get("tool_calls") or None
 
 
-def read_conversations(record: Record) -> list[Conversation]:
+def _read_conversations(record: Record) -> list[Conversation]:
     """The prompt's messages, with each of the two answers as the last."""
     prompt, answers = _parts(record)
     chosen, rejected = (
@@ -75,11 +82,11 @@ def read_conversations(record: Record) -> list[Conversation]:
 
 def pair_tokens(record: Record, renderer: Renderer) -> tuple[np.ndarray, list[np.ndarray]]:
     """An answer may merge with the prompt's last token. Then both start there, and so follow the same tokens."""
-    if strings := read_strings(record):
+    if strings := _read_strings(record):
         prompt, answers = strings
         both = renderer.strings(prompt, answers)
     else:
-        both = [renderer.conversation(each, [len(each.messages) - 1]) for each in read_conversations(record)]
+        both = [renderer.conversation(each, [len(each.messages) - 1])[0] for each in _read_conversations(record)]
     prompts = [ids[: scored.argmax()] for ids, scored in both]
     shared = shared_length(*prompts)
     if not shared:
