@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_TWIN_DISTANCE = 0.05  # of the median distance to the other rows
+# As a share of the median distance to the other rows. The row of <|im_end|> is 0.016 from its nearest in SmolLM2-135M,
+# which never saw it, and 0.15 in the instruct model.
+_TWIN_DISTANCE = 0.05
 _ROWS_AT_ONCE = 8192
 
 
@@ -19,7 +21,7 @@ def check_learnable(head: Tensor, taught: Sequence[int], tokenizer: Any) -> None
         if count > 0:
             raise ValueError(
                 f"LoRA cannot teach the token {tokenizer.convert_ids_to_tokens(token)} (id {token}): its row of the "
-                f"frozen head equals {count} other{'s' * (count > 1)}, as in a base model that never used it. "
-                "Train without model.lora, start from the instruct model, or give a data.chat_template that does "
-                "without the token."
+                f"frozen head all but equals {count} other{'s' * (count > 1)}, as in a base model that never used it. "
+                "Train without model.lora, start from the instruct model, or do without the token in the answers "
+                "and in a data.chat_template."
             )
