@@ -25,7 +25,7 @@ from nemo_distloss.data.text import blocks, existing_file
 from nemo_distloss.runs.defaults import fit_defaults
 from nemo_distloss.runs.recipe import recipes
 from nemo_distloss.runs.schema import Config
-from nemo_distloss.runs.validate import NEEDED_SIZES, validate
+from nemo_distloss.runs.validate import NEEDED_SIZES, check_pipeline_can_train, validate
 
 _PROMPTS = ("model.query_prompt", "model.document_prompt")
 _GROUPS = ("recipe", "model", "loss", "data", "parallel", "trainer")
@@ -260,6 +260,7 @@ def load(overrides: Sequence[str] = (), file: str | Path | None = None) -> Confi
     """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
     config = resolve([*(_from_file(file) if file else []), *from_overrides(overrides)])
     validate(config, recipes()[config.recipe])
+    check_pipeline_can_train(config, recipes()[config.recipe])
     return config
 
 

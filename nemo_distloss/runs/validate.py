@@ -88,6 +88,17 @@ def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> 
         raise ValueError("this layout is impossible: " + "; ".join(problems))
 
 
+def check_pipeline_can_train(config: Config, recipe: Recipe) -> None:
+    """With two interleaved stages and two micro-batches, Megatron's exchange of varying shapes deadlocks."""
+    parallel = config.parallel
+    micro_batches = config.data.global_batch_size // (config.data.micro_batch_size * parallel.dp)
+    if recipe.varying_lengths and parallel.vp > 1 and parallel.pp == micro_batches == 2:
+        raise ValueError(
+            f"with parallel.pp=2 and parallel.vp, recipe={config.recipe} needs at least 4 micro-batches in a step, "
+            "and has 2: lower data.micro_batch_size, or raise data.global_batch_size"
+        )
+
+
 def _check_experts(moe: Moe) -> None:
     for name in ("num_experts", "layer_freq", "shared_ffn_size", "capacity_factor", "scale"):
         if (value := getattr(moe, name)) is not None:

@@ -91,7 +91,7 @@ def test_it_needs_no_weights_and_no_nemo_and_survives_a_pipe(tmp_path):
     [
         ("gpt", {"text": "a plum"}, ["a⟦ plum<|eos|>⟧", "1 record, 1 sample, 7 tokens, 6 scored tokens"]),
         ("dpo", {"prompt": "a", "chosen": "é", "rejected": "c"}, ["a⟦é<|eos|>⟧", "a⟦c<|eos|>⟧", "7 tokens, 5 scored"]),
-        ("bert", {"text": "A plum. A pear."}, ["input, held out: 19 tokens, 2 scored", "⟦<|mask|>⟧", "labels"]),
+        ("bert", {"text": "A plum. A pear."}, ["input, held out: 19 tokens, 2 scored", "plum⟦<|mask|> ⟧", "plum⟦. ⟧"]),
         ("embedding", {"query": "the", "pos": "class"}, ["query", "<|cls|> the <|sep|>", "positive"]),
     ],
 )

@@ -201,3 +201,11 @@ def test_no_number_may_be_nan_or_negative(recipe):
         for value in ("nan", "-1"):
             with pytest.raises(ValueError, match=key.rpartition(".")[2]):
                 load([f"recipe={recipe}", f"{key}={value}"])
+
+
+def test_the_interleaved_pipeline_that_would_deadlock_is_refused():
+    layout = ["parallel.pp=2", "parallel.vp=2", "model.num_layers=4", "data.global_batch_size=8"]
+    with pytest.raises(ValueError, match="needs at least 4 micro-batches"):
+        load(["recipe=sft", *layout, "data.micro_batch_size=4"])
+    assert load(["recipe=sft", *layout, "data.micro_batch_size=2"]).parallel.vp == 2
+    assert load(["recipe=gpt", *layout, "data.micro_batch_size=4"]).parallel.vp == 2
