@@ -65,7 +65,9 @@ def _lines_of_samples(subject: preview.Preview, count: int) -> Iterator[str]:
     data = subject.samples()
     held_out = set(data.held_out)
     for index in range(min(count, data.samples_in(data.store))):
-        for name, sequence in data.sequences(index).items():
+        if not (sequences := data.sequences(index)):
+            yield f"--- Sample {index + 1}: its record teaches nothing\n"
+        for name, sequence in sequences.items():
             title = ", ".join(filter(None, [f"Sample {index + 1}", name, "held out" * (index in held_out)]))
             yield _shown(title, subject.tokenizer, sequence)
     yield _totals(data, data.store, data.path or "The default data")

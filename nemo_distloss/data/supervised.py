@@ -127,15 +127,18 @@ class SupervisedSamples(Samples):
 
     def sequences(self, index: int) -> dict[str, Rendered]:
         ids, scored = self.sample(index)
+        if not scored.any():  # it only keeps its record's place
+            return {}
         return {"": Rendered(ids, np.append(False, scored[1:]))}  # the first token is no label
 
     def token_counts(self, store: Store) -> tuple[int, int]:
-        lengths = np.diff(store.offsets)[::2].tolist()
-        scored = 0
-        for index, length in enumerate(lengths):
-            edges = np.append(store[2 * index + 1].clip(min=1), length)
-            scored += int(np.diff(edges)[::2].sum())
-        return sum(lengths), scored
+        tokens = scored = 0
+        for index in range(self.samples_in(store)):
+            if len(edges := store[2 * index + 1]):
+                length = len(store[2 * index])
+                tokens += length
+                scored += int(np.diff(np.append(edges.clip(min=1), length))[::2].sum())
+        return tokens, scored
 
     def collate(self, samples: list[Rendered]) -> dict[str, Tensor]:
         return collate_next_tokens(samples, self.padded_length, self.options["packed"])

@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import HFValidationError
 
 Json = dict[str, Any]
 
 
 def read_json(name: str, file: str, kind: type = dict) -> Any:
     """``None`` if the model has no such file."""
-    path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    try:
+        path = transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    except HFValidationError:
+        raise ValueError(f"{name} is no folder, and no name of a model on the hub") from None
     if path is None:
         return None
     problem = f"{path} is not a JSON {'object' if kind is dict else 'list'}"

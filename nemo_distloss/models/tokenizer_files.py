@@ -23,9 +23,14 @@ def _loaded(source: str) -> Any:
     settings = read_json(source, "tokenizer_config.json") or {}
     extra = settings.get("extra_special_tokens")
     options = {"extra_special_tokens": {}, "additional_special_tokens": extra} if isinstance(extra, list) else {}
-    is_of_5 = settings.get("backend") == "tokenizers" or settings.get("tokenizer_class") == "TokenizersBackend"
-    kind = transformers.PreTrainedTokenizerFast if is_of_5 else transformers.AutoTokenizer
-    return kind.from_pretrained(source, trust_remote_code=False, **options)
+    if settings.get("backend") != "tokenizers" and settings.get("tokenizer_class") != "TokenizersBackend":
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would warn that the file names another class
+    try:
+        return transformers.PreTrainedTokenizerFast.from_pretrained(source, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def open_tokenizer(source: str) -> Any:

@@ -23,7 +23,6 @@ from nemo_distloss.nemo.predict import predict
 from nemo_distloss.runs.assemble import data_module, optimizer, trainer_with
 from nemo_distloss.runs.data_arguments import beginning_of, data_arguments
 from nemo_distloss.runs.evaluation_config import Evaluated
-from nemo_distloss.runs.files import has_other_rules
 from nemo_distloss.runs.first_weights import restore_first_weights
 from nemo_distloss.runs.folder import RunFolder
 from nemo_distloss.runs.loop import die_at_signals
@@ -33,6 +32,7 @@ from nemo_distloss.runs.record import data_identity
 from nemo_distloss.runs.reference_file import REFERENCE, read_reference
 from nemo_distloss.runs.resume import vet
 from nemo_distloss.runs.start import start
+from nemo_distloss.runs.tokens import has_other_rules
 
 
 class Evaluation(pl.Callback, io.IOMixin):
@@ -50,7 +50,7 @@ class Evaluation(pl.Callback, io.IOMixin):
             raise ValueError(f"the run in {folder} has saved while these ranks were starting: give --checkpoint STEP")
         vet(checkpoint / "weights", config.model.trust_checkpoint, "module.")
         identity = data_identity(trainer.datamodule)
-        if is_held_out and has_other_rules(record, identity):
+        if is_held_out and has_other_rules(folder, record, identity, config.data.path):
             say("This release tokenises by other rules, so the held-out tokens may differ from the run's own.")
         elif is_held_out and identity["content"] != record["data"].get("content"):
             data = config.data.path or "the default data"

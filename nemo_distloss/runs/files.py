@@ -1,6 +1,7 @@
 """The files of a run's ``out_dir``. It imports no NeMo."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,6 @@ _ADDED: dict[str, dict[str, object]] = {
     "model": {"lora": None, "embedder": None, "shared_expert_gate": False},
     "loss": {"pool": "micro_batch"},
 }
-# For records with no digest of their inputs: the last format in which each data module tokenised by other rules.
-_OTHER_RULES_UNTIL = {"TextData": 1, "BertData": 1, "TripletData": 2, "PreferenceData": 4, "SupervisedData": 4}
-_SAMPLES_FOLLOW_TOKENS = ("TextData", "BertData")
 
 
 def read_lines(path: Path) -> list[dict[str, float]]:
@@ -90,26 +88,10 @@ def format_in(folder: Path) -> int:
     return (started_run(folder) or {}).get("format", FORMAT)
 
 
-def has_other_rules(record: dict[str, Any], data: dict[str, Any]) -> bool:
-    """Whether data of this identity give other tokens than the run had, for no known change but that of the rules."""
-    before = record["data"]
-    if data["class"] != before["class"] or data.get("content") == before.get("content"):
-        return False
-    if "inputs" in before:
-        return data.get("inputs") == before["inputs"]
-    has_same_records = data["class"] in _SAMPLES_FOLLOW_TOKENS or data.get("samples") == before.get("samples")
-    return has_same_records and record["format"] <= _OTHER_RULES_UNTIL.get(data["class"], 0)
-
-
-def check_same_run(folder: Path, identity: dict[str, dict[str, Any]]) -> bool:
-    """Refuse a folder in which anything else has trained. Keys that only one release records are passed over.
-
-    The result says whether the run goes on with tokens that today's rules make differently.
-    """
+def check_same_run(folder: Path, identity: dict[str, dict[str, Any]], passed_over: Collection[str] = ()) -> None:
+    """Refuse a folder in which anything else has trained. Keys that only one release records are passed over too."""
     if (stored := started_run(folder)) is None:
-        return False
-    is_tokenised_anew = has_other_rules(stored, identity["data"])
-    passed_over = ("inputs", "content", "samples") if is_tokenised_anew else ("inputs",)
+        return
     differences = [
         f"{group}.{key} was {stored[group][key]!r} and is now {value!r}"
         if key != "content"
@@ -120,4 +102,3 @@ def check_same_run(folder: Path, identity: dict[str, dict[str, Any]]) -> bool:
     ]
     if differences:
         raise ValueError(f"{folder} holds a different run: {'; '.join(differences[:4])}. Choose another out_dir.")
-    return is_tokenised_anew

@@ -26,6 +26,7 @@ from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.runs import files
 from nemo_distloss.runs.folder import out_dir
 from nemo_distloss.runs.source import origin_of_source
+from nemo_distloss.runs.tokens import first_tokens, has_other_rules
 from nemo_distloss.stored import storable
 
 _MODEL_SETTINGS = sorted(
@@ -118,7 +119,12 @@ class RunRecord(pl.Callback, io.IOMixin):
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
             | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
         }
-        if files.check_same_run(out_dir(), identity):
+        stored = files.started_run(out_dir())
+        path = getattr(trainer.datamodule, "path", None)
+        is_tokenised_anew = stored is not None and has_other_rules(out_dir(), stored, identity["data"], path)
+        passed_over = ("inputs", "content", "samples") if is_tokenised_anew else ("inputs",)
+        files.check_same_run(out_dir(), identity, passed_over)
+        if is_tokenised_anew:
             _console.say(
                 "This release tokenises by other rules, so the run's tokens may differ from those it began with."
             )
@@ -127,7 +133,10 @@ class RunRecord(pl.Callback, io.IOMixin):
             origin = self._origin(trainer.datamodule, pl_module)
             head = {"format": self.run_format, "recipe": self.recipe, "started": self.started, **self.notes}
             head |= {"working_directory": str(Path.cwd()), "max_steps": trainer.max_steps}
-            head |= {"data_arguments": _data_arguments(trainer.datamodule)}
+            head |= {
+                "data_arguments": _data_arguments(trainer.datamodule),
+                "first_tokens": first_tokens(stored or identity),
+            }
             record = head | identity | {"origin": dataclasses.asdict(origin)}
             with whole_folder(out_dir() / "tokenizer") as folder:
                 saved = pl_module.tokenizer.tokenizer.save_pretrained(folder)

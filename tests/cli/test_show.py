@@ -101,6 +101,17 @@ def test_every_recipe_is_shown(capsys, recipe, record, expected):
     assert [part for part in expected if part not in printed] == []
 
 
+def test_empty_lines_after_a_template_change_nothing_and_a_record_without_an_answer_is_named(capsys):
+    write("a.jsonl", {"messages": turns("q", "a", "Q", "A")}, {"messages": turns("q" * 99, "a")})
+    printed = []
+    for end in ("", " \r\n\r\n\n"):
+        Path("t").write_text(QWEN_2_5.replace("<|end|>", "<|eos|>") + end)
+        printed.append(show(capsys, "recipe=sft data.path=a.jsonl data.chat_template=t data.seq_length=64"))
+    assert printed[0] == printed[1]
+    assert "Sample 2: its record teaches nothing" in printed[0]
+    assert "2 records, 2 samples, 50 tokens, 4 scored tokens" in printed[0]
+
+
 def test_megatrons_files_are_shown_as_documents(capsys):
     builder = IndexedDatasetBuilder("corpus.bin", np.uint16)
     for text in (b"plum", b"pear!"):
@@ -121,6 +132,7 @@ def test_a_run_of_an_earlier_release_is_shown(capsys):
     [
         ("nowhere", "", "nowhere is not the out_dir of a run"),
         ("nowhere recipe=sft", "", "a run's folder or the keys of train"),
+        ("recipe=sft model.source=./models/typo", "", "./models/typo is no folder"),
         ("--samples -1", "", "--samples must be"),
         ("recipe=sft data.chat_template=none", "", "none does not exist"),
         ("recipe=sft data.chat_template=t", "\n", "t does not hold one chat template"),

@@ -38,7 +38,7 @@ def all_marked(data):
 
 
 def shown(tmp_path, template, messages, **fields):
-    return all_marked(sft(tmp_path, [{"messages": messages, **fields}], marking(tmp_path, template), seq_length=9999))
+    return all_marked(sft(tmp_path, [{"messages": messages, **fields}], marking(tmp_path, template), seq_length=99999))
 
 
 def spans(samples):
@@ -69,6 +69,7 @@ IN_A_FIELD = [*turns("q"), answer("a", reasoning_content="r")]
         (DEEPSEEK_R1, turns("q", "r</think>a"), ["<|user|>q<|assistant|><think>⟦r</think>a</s>⟧"]),
         (DEEPSEEK_R1, turns("q", "a"), ["<|user|>q<|assistant|><think>⟦</think>a</s>⟧"]),
         (DEEPSEEK_R1, IN_A_FIELD, ["<|user|>q<|assistant|><think>⟦\nr\n</think>\n\na</s>⟧"]),
+        (GPT_OSS, THINKS[:2], ["<|user|>q<|end|><|assistant|>⟦analysis:r;a</s>⟧"]),
         (GPT_OSS, IN_A_FIELD, ["<|user|>q<|end|><|assistant|>⟦analysis:r;a</s>⟧"]),
         (
             GPT_OSS,
@@ -92,7 +93,7 @@ IN_A_FIELD = [*turns("q"), answer("a", reasoning_content="r")]
             ["<|assistant|>⟦hi<|end|>⟧<|user|>q<|end|><|assistant|>⟦a<|end|>⟧"],
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_what_a_template_drops_or_moves_is_written_as_at_inference(tmp_path, template, messages, expected):
     assert shown(tmp_path, template, messages) == expected
@@ -121,9 +122,11 @@ WITH_TOOLS = [*turns("q"), call(), RESULT, answer("a"), *turns("Q", "A")]
         call({"port": "Oban"}, content=""),
         {"role": "assistant", "content": None, "function_call": call()["tool_calls"][0]["function"]},
         {"role": "assistant", "tool_calls": json.dumps(call()["tool_calls"])},
+        {"role": "assistant", "tool_calls": [{"name": "tide", "parameters": {"port": "Oban"}}]},
+        call(json.dumps('{"port": "Oban"}')),
         answer([{"type": "tool_call", "value": '{"name": "tide", "arguments": {"port": "Oban"}}'}]),
     ],
-    ids=["string", "object", "legacy", "spelt", "part"],
+    ids=["string", "object", "legacy", "spelt", "bare", "twice", "part"],
 )
 def test_each_template_gets_a_call_in_the_form_that_it_expects(tmp_path, template, expected, spelt):
     assert spans(shown(tmp_path, template, [WITH_TOOLS[0], spelt, *WITH_TOOLS[2:]], tools=TOOLS)) == expected
@@ -147,15 +150,51 @@ TWO_CALLS = {"role": "assistant", "tool_calls": call()["tool_calls"] + call(name
             {"messages": [*turns("q"), TWO_CALLS | {"weight": 0}, RESULT, answer("a")]},
             "the call of wind in message 2",
         ),
+        (DEEPSEEK_R1, {"messages": [*turns("q"), call(content="I ask tide.")]}, "the call of tide in message 2"),
+        (QWEN_2_5, {"messages": [*turns("q"), answer("a", reasoning="a")]}, "the reasoning of message 2"),
         (QWEN_2_5, {"messages": IN_A_FIELD}, "the reasoning of message 2"),
         (QWEN_2_5, {"messages": [*turns("q"), call("{port")]}, "the arguments in message 2"),
         (NO_THOUGHT, {"messages": THINKS[:2]}, "a prompt after which message 2 can reason"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_what_cannot_be_written_is_refused_by_its_line_with_a_remedy(tmp_path, template, record, message):
     with pytest.raises(ValueError, match=f"line 2: the chat template does not write {message}.*data.chat_template"):
         sft(tmp_path, [{"messages": turns("q", "a")}, record], marking(tmp_path, template))
+
+
+def test_a_round_of_calls_is_scored_with_the_reasoning_that_its_prompts_hold(tmp_path):
+    messages = [*turns("q"), call(reasoning="r"), RESULT, answer("a", reasoning="R"), *turns("Q", "A")]
+    expected = [f"<think> r </think>{CALLED}<|end|>", "<think> R </think>a<|end|>", "<think>  </think>A<|end|>"]
+    assert spans(shown(tmp_path, QWEN_3, messages)) == expected
+
+
+def test_reasoning_in_a_field_is_that_in_the_text_for_a_template_that_knows_the_tags(tmp_path):
+    in_a_field = [*IN_A_FIELD, *turns("Q", "A")]
+    assert spans(shown(tmp_path, "{# <think> #}" + QWEN_2_5, in_a_field))[0] == "<think>\nr\n</think>\n\na<|end|>"
+
+
+def test_openais_older_format_and_a_template_that_wants_short_ids(tmp_path):
+    wants_ids = (
+        "{% for m in messages %}{% for id in [m.tool_call_id] if m.role == 'tool' %}"
+        "{{ raise_exception('ids') if id | length != 9 or id != messages[1].tool_calls[0].id }}{% endfor %}{% endfor %}"
+    )
+    older = {"role": "assistant", "function_call": call()["tool_calls"][0]["function"]}
+    messages = [WITH_TOOLS[0], older, RESULT | {"role": "function"}, *WITH_TOOLS[3:]]
+    found = shown(tmp_path, wants_ids + QWEN_2_5, messages, functions=[TOOLS[0]["function"]])
+    assert found == shown(tmp_path, QWEN_2_5, WITH_TOOLS, tools=TOOLS)
+
+
+def test_arguments_under_an_unknown_key_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"line 1: a tool call .* has 'kwargs', and no 'arguments'"):
+        shown(tmp_path, QWEN_2_5, [*turns("q"), answer("", tool_calls=[{"name": "tide", "kwargs": {"port": "Oban"}}])])
+
+
+def test_an_end_token_that_is_not_special_stops_too(tmp_path):
+    tokenizer = marking(tmp_path, QWEN_2_5.replace("<|end|>", "<END>"))
+    tokenizer.tokenizer.add_tokens(["<END>"])
+    store = sft(tmp_path, [{"messages": turns("q", "a")}], tokenizer).store
+    assert (store.chat["end_ids"], store.notes) == (tokenizer.tokens_to_ids(["<END>"]), [])
 
 
 def test_a_pair_gets_the_prompt_of_inference_too(tmp_path):
@@ -257,6 +296,8 @@ def test_every_turn_of_a_long_conversation_follows_its_own_prompt(tmp_path, monk
     empty = None if name == "DEEPSEEK_R1" else ""
     in_form = call(content=empty) if name == "DEEPSEEK_R1" else call({"port": "Oban"}, content=empty)
     history = [in_form if "tool_calls" in each else each for each in messages]
+    if name == "GPT_OSS":  # whose reasoning has a field, and is in no prompt
+        history = [answer("a") if "</think>" in each["content"] else each for each in history]
     render = marking(tmp_path, ALL[name]).tokenizer.apply_chat_template
     scored = [turn for turn, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight", 1)]
     prompts = [render(history[:turn], add_generation_prompt=True, tokenize=False) for turn in scored]
@@ -270,5 +311,16 @@ def test_the_messages_that_are_rendered_grow_with_the_turns(tmp_path, template):
     for exchanges in (20, 200):
         with mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
             assert len(spans(shown(tmp_path, template, turns(*["q", "a"] * exchanges)))) == exchanges
+        counts.append(sum(len(each.args[1]) for each in render.call_args_list))
+    assert counts[1] < 11 * counts[0]
+
+
+@pytest.mark.parametrize("template", [QWEN_2_5, LLAMA_3], ids=range(2))
+def test_so_they_do_with_calls_that_get_no_result_or_never_end(tmp_path, template):
+    counts = []
+    for rounds in (20, 200):
+        messages = [*turns("q"), call(), answer("a")] * rounds + turns("q") + [call(), RESULT] * rounds
+        with mock.patch.object(ChatTemplate, "render", autospec=True, side_effect=ChatTemplate.render) as render:
+            assert len(spans(shown(tmp_path, template, messages))) == 3 * rounds
         counts.append(sum(len(each.args[1]) for each in render.call_args_list))
     assert counts[1] < 11 * counts[0]

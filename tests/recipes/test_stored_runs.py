@@ -102,6 +102,22 @@ def test_a_stored_run_keeps_the_defaults_that_it_began_with(megatron_ranks, name
     assert main(["export", name, "out"]) == 0
 
 
+def test_a_stored_run_refuses_another_file_and_always_takes_its_own_tokens(megatron_ranks):
+    shutil.copytree(FIXTURES, ".", dirs_exist_ok=True)
+    own = Path("long-pairs.jsonl").read_text()
+    edited = own.replace('"chosen": "', '"chosen": "!')
+    Path("other.jsonl").write_text(edited)
+
+    def resumed(more, **expected):
+        command = f"{COMMANDS['dpo-format-3']} {more}"
+        return train(megatron_ranks, "dpo-format-3", command, quick="trainer.warmup_steps=0", **expected)
+
+    resumed("data.path=other.jsonl", refused="the tokenised data differ")
+    for steps, text in {3: edited, 4: own}.items():  # its record cannot tell an edited file from other rules
+        Path("long-pairs.jsonl").write_text(text)
+        assert NEW_RULES in resumed(f"trainer.max_steps={steps}", says=True)
+
+
 def test_a_setting_that_the_release_did_not_record_still_stops_an_export(tmp_path, capsys):
     run = shutil.copytree(FIXTURES / "gpt", tmp_path / "run")
     Tokenizer().tokenizer.save_pretrained(run / "tokenizer")

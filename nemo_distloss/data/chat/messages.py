@@ -11,13 +11,15 @@ from nemo_distloss.data.text import normalised
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant") | {
     "human": "user",
     "observation": "tool",
+    "function": "tool",
 }
 _OWN_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call")
 _USUAL_KEYS = ("name", "tool_call_id", "weight", *REASONING_KEYS)  # in any letter case
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # of OpenAI, Llama, LangChain and Anthropic
 _KIND_OF_PART = {"text": "text", "reasoning": "reasoning", "thinking": "reasoning", "tool_call": "call"}
 _SPELLS_MESSAGES = re.compile(r"""\s*(\[\s*)?\{.*?(['"])(role|from)\2\s*:""", re.IGNORECASE | re.DOTALL)
 
@@ -28,12 +30,16 @@ class Conversation(NamedTuple):
     tools: Tools = None
 
 
-def functions_of(message: Message) -> list[dict[str, Any]]:
-    """The name and the arguments of each of its tool calls, which most files wrap in a ``function``."""
-    return [call.get("function", call) for call in message.get("tool_calls", ())]
+def as_function(item: dict[str, Any]) -> dict[str, Any]:
+    """A tool or a call in OpenAI's form, where it may have been bare."""
+    if "function" in item:
+        return {"type": "function", **item}
+    function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    return {"type": "function", "function": function} | ({"id": item["id"]} if "id" in item else {})
 
 
 def with_functions(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """Changes the name and arguments of each tool call, which most files wrap in a ``function``."""
     calls = [
         call | {"function": change(call["function"])} if "function" in call else change(call)
         for call in message["tool_calls"]
@@ -76,6 +82,18 @@ def _listed(record: Record, value: Any, name: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def _with_arguments(fields: Record, function: dict[str, Any], name: str) -> dict[str, Any]:
+    """Under the key ``arguments``, and encoded at most once."""
+    rest = {key: value for key, value in function.items() if folded(key) not in _ARGUMENT_KEYS}
+    if len(rest) == len(function) and (unknown := sorted(rest.keys() - {"name", "id", "type", "index"})):
+        raise fields.error(f"{name} has {unknown[0]!r}, and no 'arguments'")
+    arguments = fields.part(function).get(*_ARGUMENT_KEYS)
+    if isinstance(arguments, str) and arguments.startswith('"'):
+        arguments = fields.unpacked(arguments, name)
+    in_place = function if "arguments" in function else rest
+    return in_place | {"arguments": {} if arguments is None else arguments}
+
+
 def _calls(fields: Record, functions: list[Any], name: str) -> list[dict[str, Any]]:
     """Those under ``tool_calls``, and ``functions``, which are bare names with their arguments."""
     name = f"a tool call in {name}"
@@ -86,7 +104,7 @@ def _calls(fields: Record, functions: list[Any], name: str) -> list[dict[str, An
         function = call.get("function", call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise fields.error(f"{name} must be an object with a 'name', got {shown(call)}")
-    return calls
+    return with_functions({"tool_calls": calls}, lambda function: _with_arguments(fields, function, name))["tool_calls"]
 
 
 def _message(record: Record, item: dict[str, Any], name: str) -> Message:
@@ -144,7 +162,10 @@ def with_system(record: Record, messages: list[Message]) -> list[Message]:
 
 
 def read_tools(record: Record) -> Tools:
-    tools = record.unpacked(record.get("tools") or None, "'tools'")
+    """Those under ``tools``, or else under OpenAI's older ``functions``."""
+    key = "tools" if record.get("tools") else "functions"
+    tools = record.unpacked(record.get(key) or None, repr(key))
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise record.error(f"'tools' must be a list of objects, got {shown(tools)}")
-    return _passed_on(tools) or None
+        raise record.error(f"{key!r} must be a list of objects, got {shown(tools)}")
+    tools = _passed_on(tools or [])
+    return (tools if key == "tools" else list(map(as_function, tools))) or None

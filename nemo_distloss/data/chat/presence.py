@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from nemo_distloss.data.chat.forms import Unwritten
 from nemo_distloss.data.chat.messages import Conversation, Message, with_functions
 from nemo_distloss.data.chat.template import MARK, TOOL_MARK, TRIAL_TOOLS, ChatTemplate
-from nemo_distloss.data.findings import Findings
 
 _MARKS = re.compile(MARK + r"\d{9}")
 
@@ -38,18 +37,15 @@ class _Skeleton:
         )
 
 
-def check_prompts(template: ChatTemplate, conversation: Conversation, last: int, findings: Findings) -> None:
+def check_prompts(template: ChatTemplate, conversation: Conversation, last: int) -> None:
     """Of the turns up to ``last``. A template may drop what the assistant has answered since, as at inference."""
     if not last:
         return
     skeleton = _Skeleton(conversation.messages[:last])
     tools = conversation.tools and TRIAL_TOOLS
     prompt = template.render(skeleton.messages, tools, prompts=True)
-    if tools and TOOL_MARK not in prompt:
-        if template.call_form is None:
-            raise Unwritten("the record's 'tools'")
-        sentence = "{} records have 'tools', which this chat template does not list at inference either"
-        findings.count(sentence, conversation.record)
+    if tools and TOOL_MARK not in prompt and (template.lists_tools or template.call_form is None):
+        raise Unwritten("the record's 'tools'")
     written = set(_MARKS.findall(prompt))
     for mark, (turn, what) in skeleton.parts.items():
         if mark not in written:

@@ -68,7 +68,7 @@ class Renderer:
         ids, scored = rendered
         self._findings.taught_ids |= self._added.keys() & set(ids[scored].tolist())
         last_ids = ids[scored & ~np.append(scored[1:], False)].tolist()
-        self._findings.end_ids |= {last for last in last_ids if last in self._added and self._added[last].special}
+        self._findings.end_ids |= self._added.keys() & set(last_ids)
         return rendered
 
     def conversation(self, conversation: Conversation, turns: Sequence[int]) -> list[Rendered]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
 from itertools import takewhile
@@ -75,6 +76,7 @@ class ChatTemplate:
             self._plain = "".join(tokenizer.ids_to_tokens(tokenizer.markers[0])) + _PLAIN_TEMPLATE
         self.knows_think = bool(re.search("</?think>", str(tokenizer.tokenizer.chat_template)))
         added = tokenizer.tokenizer.added_tokens_decoder.values()
+        self._added = tuple(token.content for token in added)
         self.special_tokens = tuple(sorted((token.content for token in added if token.special), key=len, reverse=True))
         self.special = re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
 
@@ -88,17 +90,17 @@ class ChatTemplate:
             strftime_now=self._today.strftime,
         )
 
-    def _tried(self, *messages: Message, tools: Tools = None) -> str:
+    def _tried(self, *messages: Message, tools: Tools = None, before: Sequence[Message] = ()) -> str:
         """The text of a question and these messages, or nothing if the template does not take them."""
         try:
-            return self.render([_QUESTION, *messages], tools)
+            return self.render([*before, _QUESTION, *messages], tools)
         except TEMPLATE_ERRORS:
             return ""
 
     def _split_closing(self, closing: str) -> tuple[str, str]:
         specials = list(self.special.finditer(closing))
         ends = [match for match in specials if match[0] == self._tokenizer.tokenizer.eos_token] or specials
-        if closing.strip() and not ends:
+        if closing.strip() and not ends and not closing.rstrip().endswith(self._added):
             self._findings.note("The chat template ends an answer with no special token, so none teaches it to stop.")
         end = ends[0].end() if ends else len(closing.rstrip())
         return closing[:end], closing[end:]
@@ -120,9 +122,17 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """The field of a message that the template writes as its reasoning."""
-        answer = {"role": "assistant", "content": "?"}
-        return next((key for key in REASONING_KEYS if MARK in self._tried(answer | {key: MARK})), None)
+        """The field of a message that the template writes as its reasoning. Some write it only before a call."""
+        answers = [{"role": "assistant", "content": "?"}, _trial_call("", {})]
+        return next(
+            (key for each in answers for key in REASONING_KEYS if MARK in self._tried(each | {key: MARK})), None
+        )
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        """Some do so only inside a system prompt."""
+        system = {"role": "system", "content": "?"}
+        return any(TOOL_MARK in self._tried(tools=TRIAL_TOOLS, before=before) for before in ([], [system]))
 
     @cached_property
     def call_form(self) -> CallForm | None:

@@ -1,6 +1,7 @@
 """Reads the chat template that ``data.chat_template`` names."""
 
 import json
+import re
 
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -23,4 +24,4 @@ def read_chat_template(name: str) -> str:
         render_jinja_template([], chat_template=template)
     except TemplateSyntaxError as error:
         raise ValueError(f"{path}, line {error.lineno} of the chat template: {error.message}") from None
-    return template
+    return re.sub(r"%}\s+\Z", "%}\n", template)  # an editor's empty lines at the end would follow every prompt

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from nemo_distloss.data.chat.forms import Unwritten, in_expected_form
+from nemo_distloss.data.chat.forms import Unwritten, in_expected_form, in_strictest_form
 from nemo_distloss.data.chat.messages import Conversation, Message
 from nemo_distloss.data.chat.presence import check_prompts
 from nemo_distloss.data.chat.template import END_THINK, TEMPLATE_ERRORS, ChatTemplate
@@ -47,17 +47,19 @@ class _Layout:
     def _span(self, text: str, turn: Turn) -> Span | None:
         return self._span_at(text, len(turn.prompt), turn.answer) if text.startswith(turn.prompt) else None
 
-    def _exactly(self, whole: str, turns: list[Turn]) -> Iterator[Text]:
-        """Each text ends in the last turn that is left, and holds those earlier ones that it has unchanged."""
-        while turns:
-            *earlier, last = turns
-            text = last.prompt + last.answer
-            last_span = len(last.prompt), len(text)
-            text = whole if whole.startswith(text) else text
-            whole = ""
-            spans = [self._span(text, turn) for turn in earlier]
-            yield Text(text, [*filter(None, spans), last_span])
-            turns = [turn for turn, span in zip(earlier, spans, strict=True) if span is None]
+    def _exactly(self, whole: str, turns: list[Turn]) -> list[Text]:
+        """From the last turn back, each is scored in the text that holds most of it, or else ends a text of its own."""
+        texts: list[Text] = []
+        for turn in reversed(turns):
+            found = [(span, spans) for text, spans in texts if (span := self._span(text, turn))]
+            if found:
+                span, spans = max(found, key=lambda each: each[0])
+                spans.append(span)
+            else:
+                own = turn.prompt + turn.answer
+                is_whole = not texts and whole.startswith(own)
+                texts.append(Text(whole if is_whole else own, [(len(turn.prompt), len(own))]))
+        return [Text(text, sorted(spans)) for text, spans in reversed(texts)]
 
     def _with_anchor(self, index: int) -> Message:
         """The anchor stands before any space at the end, which a template may trim."""
@@ -66,42 +68,59 @@ class _Layout:
         end = len(content.rstrip())
         return message | {"content": content[:end] + _ANCHOR + content[end:]}
 
-    def _window(self, turn: int, question: int, previous: int) -> list[Message]:
-        """A short context for a turn: the system prompt, the last question, and the calls since the previous turn."""
-        system = self._messages[:1] if self._messages[0]["role"] in ("system", "developer") else []
-        first = self._messages[question : question + 1] if question < previous else []
-        return [*system, *first, *self._messages[max(question, previous) : turn - 1], self._with_anchor(turn - 1)]
+    def _short_contexts(self, turns: set[int]) -> Iterator[tuple[int, int, list[Message]]]:
+        """Each turn, the last message before it that is not the assistant's, and a context with an anchor in that.
 
-    def _windows(self, turns: set[int]) -> Iterator[tuple[int, list[Message]]]:
-        question = previous = 0
-        for index, message in enumerate(self._messages):
+        The context has the system prompt, the last question, and the call that the anchored message answers.
+        """
+        messages = self._messages
+        system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
+        question = start = anchored = 0
+        for index, message in enumerate(messages):
             if index in turns:
-                yield index, self._window(index, question, previous)
+                first = [messages[question]] if question < start else []
+                recent = [*messages[start:anchored], self._with_anchor(anchored), *messages[anchored + 1 : index]]
+                yield index, anchored, [*system, *first, *recent]
             if message["role"] == "user":
-                question = index
-            elif message["role"] == "assistant":
-                previous = index
+                question = start = index
+            elif index and message["role"] != "assistant" and messages[index - 1]["role"] == "assistant":
+                start = index - 1
+            if message["role"] != "assistant":
+                anchored = index
+
+    def _anchor_places(self, whole: str, anchored: list[int]) -> dict[int, int]:
+        """Where the text of each of these messages ends. Empty if an anchor changes what the template writes."""
+        messages = list(self._messages)
+        for index in anchored:
+            messages[index] = self._with_anchor(index)
+        *parts, last = self._template.render(messages, self._tools).split(_ANCHOR)
+        if len(parts) != len(anchored) or "".join(parts) + last != whole:
+            return {}
+        return dict(zip(anchored, accumulate(map(len, parts)), strict=True))
+
+    def _span_after_anchor(self, whole: str, place: int, turn: int, context: list[Message]) -> Span | None:
+        try:
+            prompt, answer = self._turn(turn, context)
+        except (Unwritten, *TEMPLATE_ERRORS):  # the template does not take this short context
+            return None
+        header = prompt.rpartition(_ANCHOR)[2]
+        return self._span_at(whole, place + len(header), answer) if whole.startswith(header, place) else None
 
     def _by_anchors(self, whole: str, turns: Sequence[int]) -> list[Span] | None:
-        """Finds the turns in linear time, or gives ``None`` if the template does not write them as in a short context.
+        """Finds the turns in the whole text in linear time, or gives ``None`` if one needs a text of its own.
 
-        One rendering with an anchor in the message before each turn shows where to look.
+        One rendering with anchors shows where to look, and a short context shows what to look for.
         """
-        messages = list(self._messages)
-        for turn in turns:
-            messages[turn - 1] = self._with_anchor(turn - 1)
-        parts = self._template.render(messages, self._tools).split(_ANCHOR)
-        if len(parts) != len(turns) + 1 or "".join(parts) != whole:
-            return None
+        contexts = list(self._short_contexts(set(turns)))
+        places = self._anchor_places(whole, sorted({anchored for _, anchored, _ in contexts}))
         spans = []
-        for anchor, (turn, window) in zip(accumulate(map(len, parts)), self._windows(set(turns)), strict=False):
-            prompt, answer = self._turn(turn, window)
-            header = prompt.rpartition(_ANCHOR)[2]
-            span = self._span_at(whole, anchor + len(header), answer) if whole.startswith(header, anchor) else None
-            message = self._messages[turn]
-            is_in_next_prompt = message.get("tool_calls") and reasoning_of(message)
-            if span is None or (is_in_next_prompt and whole[slice(*span)] != answer):
+        for turn, anchored, context in contexts:
+            span = self._span_after_anchor(whole, places[anchored], turn, context) if places else None
+            if (span := span or self._span(whole, self._turn(turn))) is None:
                 return None
+            message = self._messages[turn]
+            if message.get("tool_calls") and reasoning_of(message) not in whole[span[0] : span[1]]:
+                return None  # the prompt of the next turn may still have that reasoning
             spans.append(span)
         return spans
 
@@ -111,10 +130,7 @@ class _Layout:
         (text, spans), *further = self._exactly(whole, ends)
         if further:
             return None
-        try:
-            middle = self._by_anchors(whole, turns[_CHECKED:-_CHECKED])
-        except TEMPLATE_ERRORS:  # it does not take a short context
-            return None
+        middle = self._by_anchors(whole, turns[_CHECKED:-_CHECKED])
         if middle is None or not text.startswith(whole[: middle[-1][1]]):
             return None
         return Text(text, sorted(spans + middle))
@@ -123,7 +139,13 @@ class _Layout:
         whole = self._template.render(self._messages, self._tools)
         if len(turns) > _FEW_TURNS and (text := self._quickly(whole, turns)):
             return [text]
-        return list(self._exactly(whole, [self._turn(turn) for turn in turns]))[::-1]
+        return self._exactly(whole, [self._turn(turn) for turn in turns])
+
+
+def _texts(template: ChatTemplate, conversation: Conversation, turns: Sequence[int]) -> list[Text]:
+    conversation = in_expected_form(conversation, template)
+    check_prompts(template, conversation, turns[-1])
+    return _Layout(template, conversation).texts(turns)
 
 
 def texts_of(
@@ -132,12 +154,15 @@ def texts_of(
     """One text, unless the template rewrites the prompt or the end token of a turn once another follows."""
     record = conversation.record
     try:
-        conversation = in_expected_form(conversation, template)
-        check_prompts(template, conversation, turns[-1], findings)
-        texts = _Layout(template, conversation).texts(turns)
+        try:
+            texts = _texts(template, conversation, turns)
+        except TEMPLATE_ERRORS:
+            texts = _texts(template, in_strictest_form(conversation), turns)
     except Unwritten as error:
         raise record.error(str(error)) from None
     except TEMPLATE_ERRORS as error:
         raise record.error(f"the chat template cannot write this conversation: {error}") from None
+    if conversation.tools and not template.lists_tools:
+        findings.count("{} records have 'tools', which this chat template does not list at inference either", record)
     record.text(texts[-1].text, "the conversation")
     return texts

@@ -1,11 +1,10 @@
 """One turn as inference has it: the prompt that the model gets, and all that it must write after that."""
 
 import re
-from collections import Counter
 from typing import NamedTuple
 
 from nemo_distloss.data.chat.forms import Unwritten, reasoning_field
-from nemo_distloss.data.chat.messages import Message, Tools, functions_of
+from nemo_distloss.data.chat.messages import REASONING_KEYS, Message, Tools, with_functions
 from nemo_distloss.data.chat.template import END_THINK, MARK, STAND_IN, THINK, ChatTemplate
 
 _NOT_COMPARED = re.compile(r"\s+|</?think>")  # templates lay these out in their own way
@@ -16,16 +15,13 @@ class Turn(NamedTuple):
     answer: str  # through its end token
 
 
-def _bare(text: str) -> str:
+def _without_layout(text: str) -> str:
     return _NOT_COMPARED.sub("", text)
 
 
-def _reasoning_in_content(message: Message) -> str:
-    return (message["content"] or "").rpartition(END_THINK)[0].replace(THINK, "").strip()
-
-
 def reasoning_of(message: Message) -> str:
-    return reasoning_field(message).strip() or _reasoning_in_content(message)
+    in_content = (message["content"] or "").rpartition(END_THINK)[0].replace(THINK, "")
+    return (reasoning_field(message) or in_content).strip()
 
 
 class _Question:
@@ -65,39 +61,45 @@ class _Question:
         """A template may cut the reasoning from every answer, since it is written for the earlier turns of a prompt."""
         answer = self._written(message)
         content = message["content"] or ""
-        if _bare(content) in _bare(answer):
+        if _without_layout(content) in _without_layout(answer):
             return answer
         before, found, after = self._written(message | {"content": MARK}).partition(MARK)
         if not found:
             raise Unwritten(f"the text of {self._name}")
         whole = before + content + after
-        if len(_bare(whole)) <= len(_bare(answer)):  # it has respelt the text, and cut nothing
+        if len(_without_layout(whole)) <= len(_without_layout(answer)):  # it has respelt the text, and cut nothing
             return answer
         if END_THINK in before:
             raise Unwritten(f"the reasoning of {self._name}")
         return whole
 
-    def _with_reasoning(self, message: Message) -> str:
-        answer = self._with_whole_content(message)
-        reasoning = reasoning_field(message).strip()
-        has_a_place = self._template.reasoning_key or _reasoning_in_content(message)
-        if not reasoning or (has_a_place and _bare(reasoning) in _bare(answer)):
-            return answer
-        if THINK in answer or END_THINK in answer or not self._template.knows_think:
-            raise Unwritten(f"the reasoning of {self._name}", "move it into 'content', or remove it")
-        return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer}"
+    def _check_calls_and_reasoning(self, message: Message) -> None:
+        """By marks in their place, since an answer's text may well name the tool or repeat the reasoning."""
+        parts: dict[str, Unwritten] = {}
 
-    def _check_calls(self, message: Message, answer: str) -> None:
-        for name, count in Counter(function["name"] for function in functions_of(message)).items():
-            if answer.count(name) < count:
-                raise Unwritten(f"the call of {name} in {self._name}")
+        def mark(missing: Unwritten) -> str:
+            parts[text := f"{MARK}{len(parts):09}"] = missing
+            return text
+
+        if reasoning_field(message).strip():
+            remedy = "remove it" if self._template.reasoning_key else "move it into 'content', or remove it"
+            text = mark(Unwritten(f"the reasoning of {self._name}", remedy))
+            message = message | {key: text for key in REASONING_KEYS if key in message}
+        if message.get("tool_calls"):
+            message = with_functions(
+                message, lambda each: each | {"name": mark(Unwritten(f"the call of {each['name']} in {self._name}"))}
+            )
+        written = self._written(message) if parts else ""
+        for text, missing in parts.items():
+            if text not in written:
+                raise missing
 
     def answer(self, message: Message) -> str:
-        prompt_end = self.prompt[-99:].rstrip()
+        prompt_end = self.prompt.rstrip()
         if prompt_end.endswith(END_THINK) and reasoning_of(message):
             raise Unwritten(f"a prompt after which {self._name} can reason", "remove the reasoning")
-        answer = self._with_reasoning(message)
-        self._check_calls(message, answer)
+        self._check_calls_and_reasoning(message)
+        answer = self._with_whole_content(message)
         if not prompt_end.endswith(THINK):
             return answer
         if answer.lstrip().startswith(THINK):
