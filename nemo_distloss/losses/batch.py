@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn, TypeAlias, get_args
 import torch
 from torch import Tensor
 
-from nemo_distloss._checks import WIDE_UNSIGNED, check_choice
+from nemo_distloss._checks import check_choice
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.linear_head import Forecast
@@ -54,18 +54,20 @@ def describes_packing(key: str) -> bool:
     return key.startswith(("cu_seqlens", "max_seqlen"))
 
 
-_NARROW = (torch.uint8, torch.int8, torch.int16)
+# torch stores and converts these, but has few other ops for them. Each has the signed dtype that stands in for it.
+_WIDE_UNSIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+_UNFIT_FOR_IDS = {torch.uint8, torch.int8, torch.int16, *_WIDE_UNSIGNED}
 # Embeddings take these only as int32 or int64, or their padding is negative.
 _IDS = ("tokens", "position_ids", "labels", "text", "types", "input_ids", "token_type_ids", "teacher_ids", "is_random")
 
 
 def _widened(key: str, value: Any) -> Any:
     """Ids may come in any integer dtype."""
-    if not isinstance(value, Tensor) or value.dtype not in (*_NARROW, *WIDE_UNSIGNED):
+    if not isinstance(value, Tensor) or value.dtype not in _UNFIT_FOR_IDS:
         return value
-    return (
-        value.long() if key in _IDS or describes_packing(key) else value.to(WIDE_UNSIGNED.get(value.dtype, value.dtype))
-    )
+    if key in _IDS or describes_packing(key):
+        return value.long()
+    return value.to(_WIDE_UNSIGNED.get(value.dtype, value.dtype))
 
 
 class MicroBatch(dict[str, Any]):

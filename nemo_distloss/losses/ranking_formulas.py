@@ -77,7 +77,7 @@ def _gathered(
         return torch.cat([part[:count] for part, count in zip(whole.split(longest), counts, strict=True)])
 
     all_ids = {
-        name: None if values is None else unpadded(all_gather(pad_to(values.long(), longest), group))
+        name: None if values is None else unpadded(all_gather(pad_to(values, longest), group))
         for name, values in ids.items()
     }
     return unpadded(gather(pad_to(positives, longest), group)), all_ids, sum(counts[: rank_in(group)])
@@ -107,8 +107,8 @@ class Ranking:
         own_ids = examples.positive_ids
         further_ids = None
         if own_ids is not None and own_ids.dim() == 2:
-            further_ids = own_ids[:, 1:].long() if own_ids.shape[1] > 1 else None
-            own_ids = own_ids[:, 0].long().contiguous()
+            further_ids = own_ids[:, 1:] if own_ids.shape[1] > 1 else None
+            own_ids = own_ids[:, 0].contiguous()
         ids = {"positive_ids": own_ids, "query_ids": examples.query_ids}
         positives, ids, start = _gathered(positives, ids, self.group)
         places = torch.arange(start, start + len(queries), device=queries.device)

@@ -8,8 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_distloss.models.checkpoint import ADAPTER_IN, ADAPTER_OUT, read_checkpoint
 from nemo_distloss.models.config import CONFIG, read_settings
-from nemo_distloss.models.export import Origin, write_json, write_model, write_tokenizer_and_generation
+from nemo_distloss.models.export import Origin, write_model, write_tokenizer_and_generation
 from nemo_distloss.models.family import Family
+from nemo_distloss.models.json_files import write_json
 from nemo_distloss.models.translations import Settings
 
 BASE = "base"  # the subfolder for frozen weights that no Hugging Face model has

@@ -1,6 +1,5 @@
 """Writes a Megatron distributed checkpoint, of any layout, as a folder for transformers."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,14 +10,14 @@ from transformers import PreTrainedTokenizerBase
 from nemo_distloss.models.checkpoint import read_checkpoint
 from nemo_distloss.models.config import CONFIG, GENERATION, parsed
 from nemo_distloss.models.embedder import SENTENCE_CONFIG
-from nemo_distloss.models.family import Family
-from nemo_distloss.models.json_files import Json
+from nemo_distloss.models.family import EMBEDDING, HEAD, Family
+from nemo_distloss.models.json_files import Json, write_json
 from nemo_distloss.models.load import plain_model
 from nemo_distloss.models.target import Target, target_of
 from nemo_distloss.models.tokenizer_export import save_tokenizer
 from nemo_distloss.models.translations import Settings
 
-_BY_VOCABULARY = ("embedding.word_embeddings.weight", "output_layer.weight", "output_layer.bias")
+_BY_VOCABULARY = (EMBEDDING, HEAD, "output_layer.bias")
 
 
 @dataclass
@@ -63,11 +62,6 @@ def _target(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBa
     if CONFIG not in origin.files:
         values |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     return Target(family, values)
-
-
-def write_json(path: Path, content: object) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def write_tokenizer_and_generation(

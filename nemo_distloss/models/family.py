@@ -10,6 +10,9 @@ from torch import Tensor
 from nemo_distloss._environment import records_in
 from nemo_distloss.models.translations import LLAMA3_SCALING, Settings, Translation
 
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
+
 
 class Link(NamedTuple):
     """One Megatron weight, and the one or more of transformers' that it is made of."""
@@ -74,7 +77,7 @@ class Family:
     def links(self, settings: Settings) -> Iterator[tuple[str, tuple[int, ...], Link]]:
         """Every weight's key and index in a Megatron checkpoint, and its link."""
         for key, link in self.weights.items():
-            if key != "output_layer.weight" or not settings["share_embeddings_and_output_weights"]:
+            if key != HEAD or not settings["share_embeddings_and_output_weights"]:
                 yield key, (), link
         for layer in range(settings["num_layers"]):
             experts = [((layer, expert), self.expert_weights) for expert in range(settings.get("num_moe_experts") or 0)]

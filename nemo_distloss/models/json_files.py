@@ -1,4 +1,4 @@
-"""Reads a settings file of a model in a folder or on the hub."""
+"""Reads the settings files of a model in a folder or on the hub, and writes those of an export."""
 
 import json
 from pathlib import Path
@@ -26,3 +26,8 @@ def read_json(name: str, file: str, kind: type = dict) -> Any:
     if not isinstance(content, kind):
         raise ValueError(problem)
     return content
+
+
+def write_json(path: Path, content: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -8,11 +8,9 @@ import transformers
 from torch import Tensor
 
 from nemo_distloss.models.config import CONFIG, family_of, parsed, read_settings, source_files
-from nemo_distloss.models.family import Family
+from nemo_distloss.models.family import EMBEDDING, HEAD, Family
 from nemo_distloss.models.weight_files import WeightFiles, reading_weights
 
-EMBEDDING = "embedding.word_embeddings.weight"
-HEAD = "output_layer.weight"
 _ROUTER = "mlp.router.weight"
 # transformers 5 stacks a layer's experts, and gives every family's these names.
 _STACKED = {
@@ -73,7 +71,7 @@ class Weights:
         values = source_files(name)[CONFIG]
         family = family_of(values)
         files = WeightFiles(name)
-        if has_own_head(family, files):
+        if parsed(values).tie_word_embeddings and has_own_head(family, files):
             values["tie_word_embeddings"] = False
         self._settings = read_settings(family, values)
         model, report = _loaded(name, family, parsed(values), files)

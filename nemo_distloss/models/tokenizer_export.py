@@ -11,6 +11,7 @@ from typing import Any
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from nemo_distloss.models.family import Family
+from nemo_distloss.models.json_files import write_json
 
 _CODE_FILE = "tokenization_plain"
 _CODE = """from transformers import PreTrainedTokenizerFast
@@ -55,4 +56,4 @@ def save_tokenizer(tokenizer: Any, family: Family, folder: Path) -> None:
     if would_be_replaced:
         settings["auto_map"] = {"AutoTokenizer": [None, f"{_CODE_FILE}.PlainTokenizer"]}
         (folder / f"{_CODE_FILE}.py").write_text(_CODE)
-    path.write_text(json.dumps(settings, indent=2) + "\n")
+    write_json(path, settings)

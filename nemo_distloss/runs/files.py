@@ -88,10 +88,10 @@ def format_in(folder: Path) -> int:
     return (started_run(folder) or {}).get("format", FORMAT)
 
 
-def check_same_run(folder: Path, identity: dict[str, dict[str, Any]], passed_over: Collection[str] = ()) -> None:
-    """Refuse a folder in which anything else has trained. Keys that only one release records are passed over too."""
-    if (stored := started_run(folder)) is None:
-        return
+def check_same_run(
+    folder: Path, stored: dict[str, Any], identity: dict[str, dict[str, Any]], passed_over: Collection[str]
+) -> None:
+    """Refuse a folder whose record is of another run. Keys that only one release records are passed over too."""
     differences = [
         f"{group}.{key} was {stored[group][key]!r} and is now {value!r}"
         if key != "content"

@@ -73,6 +73,14 @@ def _data_arguments(data: Any) -> dict[str, Any] | None:
     return {name: value for name, value in arguments.items() if name != "tokenizer"}
 
 
+def _check_goes_on(stored: dict[str, Any], identity: dict[str, dict[str, Any]], data_path: str | None) -> None:
+    is_tokenised_anew = has_other_rules(out_dir(), stored, identity["data"], data_path)
+    passed_over = ("inputs", "content", "samples") if is_tokenised_anew else ("inputs",)
+    files.check_same_run(out_dir(), stored, identity, passed_over)
+    if is_tokenised_anew:
+        _console.say("This release tokenises by other rules, so the run's tokens may differ from those it began with.")
+
+
 @storable
 class RunRecord(pl.Callback, io.IOMixin):
     """Writes down what defines the run, and refuses a folder that holds another. The layout is no part of that.
@@ -119,15 +127,8 @@ class RunRecord(pl.Callback, io.IOMixin):
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}
             | {name: getattr(optim.lr_scheduler, name, None) for name in ("warmup_steps", "min_lr")},
         }
-        stored = files.started_run(out_dir())
-        path = getattr(trainer.datamodule, "path", None)
-        is_tokenised_anew = stored is not None and has_other_rules(out_dir(), stored, identity["data"], path)
-        passed_over = ("inputs", "content", "samples") if is_tokenised_anew else ("inputs",)
-        files.check_same_run(out_dir(), identity, passed_over)
-        if is_tokenised_anew:
-            _console.say(
-                "This release tokenises by other rules, so the run's tokens may differ from those it began with."
-            )
+        if stored := files.started_run(out_dir()):
+            _check_goes_on(stored, identity, getattr(trainer.datamodule, "path", None))
         trainer.strategy.barrier()
         if trainer.is_global_zero:
             origin = self._origin(trainer.datamodule, pl_module)

@@ -67,10 +67,13 @@ class Reference(pl.Callback, io.IOMixin):
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         """A run that resumes on other tokens gets their reference here, before its checkpoint is loaded."""
-        if not (trainer.ckpt_path and _needs_reference(trainer)) or trainer.datamodule.own_reference() is not None:
+        if not (trainer.ckpt_path and _needs_reference(trainer)):
             return
+        data = trainer.datamodule
         stored = read_reference(out_dir() / REFERENCE)
-        if stored is None or stored.origin.get("tokens") == trainer.datamodule.identity["content"]:
+        if stored is None or stored.origin.get("tokens") == data.identity["content"]:
+            return
+        if data.own_reference() is not None:
             return
         trusted = any(callback.trusted for callback in trainer.callbacks if isinstance(callback, Vetting))
         restore_first_weights(trainer, read_record(out_dir()), stored, trusted)

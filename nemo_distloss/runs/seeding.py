@@ -17,8 +17,9 @@ from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.megatron.weights import Piece, fill, initialise
 from nemo_distloss.megatron.wrappers import language_model
 from nemo_distloss.models.checkpoint import ADAPTER_IN, ADAPTER_OUT, read_checkpoint
+from nemo_distloss.models.family import EMBEDDING, HEAD
 from nemo_distloss.models.frozen_head import check_learnable
-from nemo_distloss.models.load import EMBEDDING, HEAD, Weights
+from nemo_distloss.models.load import Weights
 from nemo_distloss.models.lora import LoraModel, first_adapter_weight
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.stored import storable

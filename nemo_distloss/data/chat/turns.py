@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 from nemo_distloss.data.chat.forms import Unwritten, reasoning_field
-from nemo_distloss.data.chat.messages import REASONING_KEYS, Message, Tools, with_functions
+from nemo_distloss.data.chat.messages import Message, Tools
+from nemo_distloss.data.chat.presence import check_answer
 from nemo_distloss.data.chat.template import END_THINK, MARK, STAND_IN, THINK, ChatTemplate
 
 _NOT_COMPARED = re.compile(r"\s+|</?think>")  # templates lay these out in their own way
@@ -31,6 +32,7 @@ class _Question:
         self._template = template
         self._context = context
         self._tools = tools
+        self._turn = turn
         self._name = f"message {turn + 1}"
         if context:
             self.prompt = template.render(context, tools, prompts=True)
@@ -73,32 +75,11 @@ class _Question:
             raise Unwritten(f"the reasoning of {self._name}")
         return whole
 
-    def _check_calls_and_reasoning(self, message: Message) -> None:
-        """By marks in their place, since an answer's text may well name the tool or repeat the reasoning."""
-        parts: dict[str, Unwritten] = {}
-
-        def mark(missing: Unwritten) -> str:
-            parts[text := f"{MARK}{len(parts):09}"] = missing
-            return text
-
-        if reasoning_field(message).strip():
-            remedy = "remove it" if self._template.reasoning_key else "move it into 'content', or remove it"
-            text = mark(Unwritten(f"the reasoning of {self._name}", remedy))
-            message = message | {key: text for key in REASONING_KEYS if key in message}
-        if message.get("tool_calls"):
-            message = with_functions(
-                message, lambda each: each | {"name": mark(Unwritten(f"the call of {each['name']} in {self._name}"))}
-            )
-        written = self._written(message) if parts else ""
-        for text, missing in parts.items():
-            if text not in written:
-                raise missing
-
     def answer(self, message: Message) -> str:
         prompt_end = self.prompt.rstrip()
         if prompt_end.endswith(END_THINK) and reasoning_of(message):
             raise Unwritten(f"a prompt after which {self._name} can reason", "remove the reasoning")
-        self._check_calls_and_reasoning(message)
+        check_answer(self._template, message, self._turn, self._written)
         answer = self._with_whole_content(message)
         if not prompt_end.endswith(THINK):
             return answer
