@@ -23,7 +23,7 @@ from nemo_distloss.vocab.log_probs import (
     vocab_parallel_log_softmax,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # The NeMo names are left out, so that a star import works with torch alone.
 __all__ = [

@@ -1,6 +1,6 @@
 from nemo_distloss.losses import BertLoss
-from nemo_distloss.runs.recipe import LossChoice, Recipe
-from nemo_distloss.runs.schema import SentenceData
+from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.schema import SentenceData
 
 RECIPE = Recipe(
     "Pretrain a BERT on masked tokens and sentence order.",

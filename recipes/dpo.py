@@ -1,6 +1,6 @@
 from nemo_distloss.losses import PreferenceLoss
-from nemo_distloss.runs.recipe import LossChoice, Recipe
-from nemo_distloss.runs.schema import PackableData
+from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.schema import PackableData
 
 RECIPE = Recipe(
     "Align a GPT on preference pairs.",

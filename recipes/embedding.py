@@ -1,5 +1,5 @@
 from nemo_distloss.losses import RankingLoss
-from nemo_distloss.runs.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, Recipe
 
 RECIPE = Recipe(
     "Train text embeddings on a ranking loss.",

@@ -22,12 +22,12 @@ from nemo.collections import llm
 from nemo_distloss.cpu.recipe import on_cpu
 from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
-from nemo_distloss.models.specs import moe_layers
-from nemo_distloss.runs.assemble import assemble
-from nemo_distloss.runs.config import load
-from nemo_distloss.runs.recipe import recipes
-from nemo_distloss.runs.schema import Config
-from nemo_distloss.vocab.plan import HeadOptions
+from nemo_distloss.models.layers.specs import moe_layers
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.build.assemble import assemble
+from nemo_distloss.runs.config.compose import load
+from nemo_distloss.runs.config.schema import Config
+from nemo_distloss.vocab.head.plan import HeadOptions
 
 
 def for_this_machine(recipe: run.Partial, config: Config) -> run.Partial:
@@ -47,7 +47,7 @@ def build(config: Config) -> run.Partial:
 
 def _factory(name: str, summary: str, task: Callable[..., object]) -> Callable[..., run.Partial]:
     def factory(config: Optional[str] = None, overrides: str = "") -> run.Partial:
-        recipe = build(load([*shlex.split(overrides), f"recipe={name}"], config))
+        recipe = build(load(recipes(), [*shlex.split(overrides), f"recipe={name}"], config))
         if task is llm.finetune:
             fdl.update_callable(recipe, task)
             recipe.tokenizer = "data"

@@ -1,5 +1,5 @@
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.runs.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, Recipe
 
 RECIPE = Recipe(
     "Pretrain a GPT.",

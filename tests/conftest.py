@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -38,7 +39,8 @@ def ranks():
 @pytest.fixture(scope="session")
 def megatron_ranks():
     """Ranks for Megatron and NeMo. They switch on the CPU mode, which must not leak into the other tests."""
-    pool = Ranks(CUDA_VISIBLE_DEVICES="")
+    has_nemo = importlib.util.find_spec("nemo") is not None
+    pool = Ranks("nemo_distloss.recipes.factories" if has_nemo else "nemo_distloss.megatron", CUDA_VISIBLE_DEVICES="")
     yield pool
     pool.close()
 

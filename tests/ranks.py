@@ -1,7 +1,12 @@
-"""Real gloo ranks that stay alive between tests, because importing torch and NeMo takes longer than most tests."""
+"""Real gloo ranks for tests.
+
+Importing torch and NeMo takes longer than most tests. So the ranks are forked from one process that has imported them,
+and they stay alive between tests.
+"""
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -32,11 +37,28 @@ def _clean_up():
     gc.collect()
 
 
-def _serve(rank, pipe, environment):
-    os.setpgid(0, 0)  # so that its helpers, such as the checkpoint writer's, end with it
+def _fork_ranks(requests, environment, modules):
     os.environ.update(environment)
     torch.set_num_threads(1)
-    frozen = 0
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(EOFError):
+        while True:
+            rank, pipe = requests.recv()
+            if not (pid := os.fork()):
+                requests.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                os.setpgid(0, 0)  # so that its helpers, such as the checkpoint writer's, end with it
+                _serve(rank, pipe)
+                os.killpg(0, signal.SIGKILL)
+            pipe.close()
+            requests.send(pid)
+
+
+def _serve(rank, pipe):
+    frozen = len(sys.modules)
     while True:
         try:
             job = pipe.recv_bytes()
@@ -61,19 +83,22 @@ def _serve(rank, pipe, environment):
 
 
 class Ranks:
-    def __init__(self, **environment):
-        self.environment = environment
+    def __init__(self, *modules, **environment):
+        self.requests, theirs = multiprocessing.Pipe()
+        self.parent = multiprocessing.get_context("spawn").Process(
+            target=_fork_ranks, args=(theirs, environment, modules)
+        )
+        self.parent.start()
+        theirs.close()
         self.workers = []
 
     def __call__(self, size, function, *args, **kwargs):
         """Run `function` on `size` ranks of a fresh world, and return what each returned."""
-        context = multiprocessing.get_context("spawn")
         while len(self.workers) < size:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(len(self.workers), theirs, self.environment))
-            process.start()
+            ours, theirs = multiprocessing.Pipe()
+            self.requests.send((len(self.workers), theirs))
+            self.workers.append((self.requests.recv(), ours))
             theirs.close()
-            self.workers.append((process, ours))
         pipes, results, failures = [pipe for _, pipe in self.workers[:size]], {}, []
         with tempfile.TemporaryDirectory() as folder:
             for pipe in pipes:
@@ -83,7 +108,7 @@ class Ranks:
                 try:
                     ok, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
                 except (IndexError, EOFError):  # after one rank's failure, the others may be stuck in a collective
-                    self.close()
+                    self.restart()
                     failures.append("a rank hangs, or died")
                     break
                 failures += [] if ok else [results[ready[0]]]
@@ -91,13 +116,17 @@ class Ranks:
             pytest.fail(failures[0], pytrace=False)
         return [results[pipe] for pipe in pipes]
 
-    def close(self):
-        for process, _ in self.workers:
+    def restart(self):
+        """The next test gets new processes."""
+        for pid, _ in self.workers:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
+                os.killpg(pid, signal.SIGKILL)
         self.workers = []
+
+    def close(self):
+        self.restart()
+        self.parent.kill()
+        self.parent.join()
 
 
 def grid(inner):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from nemo_distloss.cli.main import _parse
-from nemo_distloss.runs.config import keys_of, load, schema_of
-from nemo_distloss.runs.recipe import recipes
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import keys_of, load, schema_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +29,7 @@ def test_page(page, tmp_path, monkeypatch):
             options = _parse(shlex.split(line, comments=True)[1:])
             for name in re.findall(r"data\.path=(\S+)", line):
                 Path(name).touch()
-            assert options.command != "train" or load(options.overrides)
+            assert options.command != "train" or load(recipes(), options.overrides)
     for target in re.findall(r"\]\(([^):#]+)[)#]", page.read_text()):
         assert (page.parent / target).exists()
 
@@ -42,7 +42,10 @@ def test_every_config_key_is_documented_in_its_own_group():
     rows = dict(re.findall(r"^\| `([\w.]+)` \|[^|]*\|(.*)\|$", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE))
     documented = {f"{group}.{word}" for group, cell in rows.items() for word in code_words(cell)}
     keys = {
-        key for name, recipe in recipes().items() for loss in recipe.losses for key in keys_of(schema_of(name, loss))
+        key
+        for name, recipe in recipes().items()
+        for loss in recipe.losses
+        for key in keys_of(schema_of(recipes(), name, loss))
     }
     assert {key for key in keys if "." in key} - documented == {"loss.name", "model.moe", "model.lora"}
 

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import nemo_distloss
 from nemo_distloss.cli.main import _parser
-from nemo_distloss.recipes import factories
-from nemo_distloss.runs.config import load
-from nemo_distloss.runs.recipe import recipes
+from nemo_distloss.recipes import factories, recipes
+from nemo_distloss.runs.config.compose import load
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 METHODS = {
@@ -66,7 +65,9 @@ def surface():
         yield from arguments(f"factory {name}", getattr(factories, name))
     for recipe, parts in recipes().items():
         for loss in parts.losses:
-            yield from keys(f"config {recipe} {loss} ", dataclasses.asdict(load([f"recipe={recipe}", f"loss={loss}"])))
+            yield from keys(
+                f"config {recipe} {loss} ", dataclasses.asdict(load(recipes(), [f"recipe={recipe}", f"loss={loss}"]))
+            )
     yield from (f"preset {path.parent.name}={path.stem}" for path in (PINNED.parents[1] / "configs").glob("*/*.yaml"))
     for command, parser in _parser()._subparsers._group_actions[0].choices.items():
         yield from (f"command {command} {' '.join(action.option_strings) or action.dest}" for action in parser._actions)

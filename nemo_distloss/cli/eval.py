@@ -15,11 +15,12 @@ def eval_rank(checkpoint: str, overrides: list[str]) -> dict[str, object]:
     from nemo_distloss.recipes.factories import for_this_machine  # isort: skip  (first: it prepares Megatron's import)
     import fiddle
 
-    from nemo_distloss.runs.checkpoints import step_of
-    from nemo_distloss.runs.evaluation import Evaluation, assemble_evaluation
-    from nemo_distloss.runs.evaluation_config import evaluated
+    from nemo_distloss.recipes import recipes
+    from nemo_distloss.runs.build.evaluation import Evaluation, assemble_evaluation
+    from nemo_distloss.runs.config.evaluation import evaluated
+    from nemo_distloss.runs.store.checkpoints import step_of
 
-    subject = evaluated(checkpoint, None, overrides)
+    subject = evaluated(recipes(), checkpoint, None, overrides)
     with tempfile.TemporaryDirectory() as scratch:
         task = fiddle.build(for_this_machine(assemble_evaluation(subject, scratch), subject.config))
         evaluation = next(each for each in task.keywords["trainer"].callbacks if isinstance(each, Evaluation))
@@ -31,12 +32,13 @@ def eval_rank(checkpoint: str, overrides: list[str]) -> dict[str, object]:
 
 def run(options: Namespace) -> int:
     require_nemo()
-    from nemo_distloss.models.tokenizer_files import open_saved_tokenizer
-    from nemo_distloss.runs.evaluation_config import evaluated
-    from nemo_distloss.runs.validate import world_size
+    from nemo_distloss.models.hub.tokenizer_files import open_saved_tokenizer
+    from nemo_distloss.recipes import recipes
+    from nemo_distloss.runs.config.evaluation import evaluated
+    from nemo_distloss.runs.config.layout import world_size
 
-    subject = evaluated(options.run, options.checkpoint, options.overrides)
-    open_saved_tokenizer(subject.run / "tokenizer", subject.record.get("tokenizer_files", ()))
+    subject = evaluated(recipes(), options.run, options.checkpoint, options.overrides)
+    open_saved_tokenizer(subject.run / "tokenizer", subject.record["tokenizer_files"])
     arguments = {"checkpoint": str(subject.checkpoint), "overrides": options.overrides}
     if is_a_rank():
         import_nemo(Path(os.devnull))

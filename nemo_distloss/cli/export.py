@@ -8,17 +8,17 @@ from typing import Any
 from nemo_distloss import _console
 from nemo_distloss._environment import import_megatron, require_nemo
 from nemo_distloss._files import PARTIAL, whole_folder
-from nemo_distloss.models.vetting import check_entries, check_index
-from nemo_distloss.runs import files
-from nemo_distloss.runs.checkpoints import nemo_checkpoint, run_and_checkpoint
+from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
+from nemo_distloss.runs.store import files
+from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_and_checkpoint
 
 
 def _hub_source(record: dict[str, Any]) -> str | None:
     """The run's source, if that is a Hugging Face model, by a name that holds in any working directory."""
-    from nemo_distloss.runs.evaluation_config import found_again
+    from nemo_distloss.runs.config.evaluation import found_again
 
     source = found_again(record["model"]["source"], record)
-    if source is None or "source_checkpoint" in record or nemo_checkpoint(Path(source)):
+    if source is None or record["source_checkpoint"] or nemo_checkpoint(Path(source)):
         return None
     return str(Path(source).resolve()) if Path(source).is_dir() else source
 
@@ -39,15 +39,15 @@ def run(options: Namespace) -> int:
     )
     with _console.diverted(Path(os.devnull)):
         import_megatron()  # the checkpoint's index names its classes
-    from nemo_distloss.models.adapter import BASE, export_adapter, is_as_its_source
-    from nemo_distloss.models.context import described_settings
-    from nemo_distloss.models.export import export
-    from nemo_distloss.models.tokenizer_files import open_saved_tokenizer
-    from nemo_distloss.runs.source import origin_of_run
+    from nemo_distloss.models.checkpoint.context import described_settings
+    from nemo_distloss.models.export.adapter import BASE, export_adapter, is_as_its_source
+    from nemo_distloss.models.export.model import export
+    from nemo_distloss.models.hub.tokenizer_files import open_saved_tokenizer
+    from nemo_distloss.runs.config.source import origin_of_run
 
-    tokenizer = open_saved_tokenizer(source / "tokenizer", record.get("tokenizer_files", ()))
+    tokenizer = open_saved_tokenizer(source / "tokenizer", record["tokenizer_files"])
     settings = record["model"]
-    if "origin" not in record:  # release 0.1.0 recorded only some of what changes a model's arithmetic
+    if record["origin"] is None:  # such a record has only some of what changes a model's arithmetic
         settings = described_settings(checkpoint) | settings
     try:
         origin = origin_of_run(record)

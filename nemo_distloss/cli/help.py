@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def train_help() -> str:
-    from nemo_distloss.runs.recipe import recipes
+    from nemo_distloss.recipes import recipes
 
     lines = ["recipes:", *(f"  {f'recipe={name}':18}{recipe.summary}" for name, recipe in recipes().items())]
     lines += ["", "presets:"]

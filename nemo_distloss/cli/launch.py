@@ -22,7 +22,7 @@ from nemo_distloss._errors import one_line
 from nemo_distloss.distributed.loopback import loopback_interface, reserved_port
 
 if TYPE_CHECKING:
-    from nemo_distloss.runs.schema import Config
+    from nemo_distloss.runs.config.schema import Config
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SAVED_AND_STOPPED = [128 + number for number in _SIGNALS]
@@ -45,7 +45,7 @@ def import_nemo(log: Path) -> None:
 
 def check_this_machine(config: "Config") -> None:
     """That it can hold all ranks of a run."""
-    from nemo_distloss.runs.validate import world_size
+    from nemo_distloss.runs.config.layout import world_size
 
     ranks = world_size(config)
     gpus = torch.cuda.device_count()

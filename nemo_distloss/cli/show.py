@@ -15,11 +15,12 @@ from nemo_distloss import _console
 from nemo_distloss._checks import check_count
 from nemo_distloss._environment import import_megatron
 from nemo_distloss.data.chat.render import Rendered
-from nemo_distloss.data.samples import Samples
-from nemo_distloss.data.store import Store
-from nemo_distloss.data.tokenizer import TextTokenizer
-from nemo_distloss.runs import preview
-from nemo_distloss.runs.config import load
+from nemo_distloss.data.samples.base import Samples
+from nemo_distloss.data.tokens.store import Store
+from nemo_distloss.data.tokens.tokenizer import TextTokenizer
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config import preview
+from nemo_distloss.runs.config.compose import load
 
 _CONTEXT = 4  # tokens that are decoded before a span, since a tokenizer drops the space at a text's start
 
@@ -83,7 +84,7 @@ def _lines_of_corpus(subject: preview.Preview, count: int) -> Iterator[str]:
     """Megatron's ``.bin`` files hold tokens already."""
     with _console.diverted(Path(os.devnull)):
         import_megatron()
-        from nemo_distloss.data.indexed_files import open_corpus
+        from nemo_distloss.data.files.indexed import open_corpus
     paths = subject.arguments["paths"]
     prefixes = [*paths["train"], *paths["validation"]] if isinstance(paths, dict) else paths
     corpora = {prefix: open_corpus(prefix) for prefix in prefixes}
@@ -99,11 +100,11 @@ def _lines_of_corpus(subject: preview.Preview, count: int) -> Iterator[str]:
 
 def _subject(options: Namespace) -> preview.Preview:
     if not options.overrides or ("=" in options.overrides[0] and not Path(options.overrides[0]).is_dir()):
-        return preview.of_config(load(options.overrides, options.config))
+        return preview.of_config(load(recipes(), options.overrides, options.config))
     run, *keys = options.overrides
     if keys or options.config:
         raise ValueError(f"show takes a run's folder or the keys of train, and got both {run} and keys")
-    return preview.of_run(Path(run).expanduser())
+    return preview.of_run(recipes(), Path(run).expanduser())
 
 
 def run(options: Namespace) -> int:

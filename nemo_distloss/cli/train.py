@@ -11,19 +11,21 @@ def train_rank(overrides: list[str], file: str | None) -> None:
     from nemo_distloss.recipes.factories import build  # isort: skip  (first: it prepares Megatron's import)
     import fiddle
 
-    from nemo_distloss.runs.config import load
+    from nemo_distloss.recipes import recipes
+    from nemo_distloss.runs.config.compose import load
 
-    fiddle.build(build(load(overrides, file)))()
+    fiddle.build(build(load(recipes(), overrides, file)))()
 
 
 def run(options: Namespace) -> int:
     require_nemo()
-    from nemo_distloss.runs import lock
-    from nemo_distloss.runs.config import as_yaml, load
-    from nemo_distloss.runs.preflight import check_files
-    from nemo_distloss.runs.validate import world_size
+    from nemo_distloss.recipes import recipes
+    from nemo_distloss.runs.config.compose import as_yaml, load
+    from nemo_distloss.runs.config.layout import world_size
+    from nemo_distloss.runs.config.preflight import check_files
+    from nemo_distloss.runs.store import lock
 
-    config = load(options.overrides, options.config)
+    config = load(recipes(), options.overrides, options.config)
     if options.print_config:
         print(as_yaml(config), end="")
         return 0

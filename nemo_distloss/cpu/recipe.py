@@ -10,8 +10,8 @@ from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommO
 
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.megatron.batch import gpt_forward
-from nemo_distloss.models.lora import LoRA
-from nemo_distloss.models.specs import gpt_layers
+from nemo_distloss.models.layers.lora import LoRA
+from nemo_distloss.models.layers.specs import gpt_layers
 from nemo_distloss.nemo.step import data_step
 
 _MODEL = {

@@ -7,9 +7,9 @@ from nemo.collections import llm
 from nemo.lightning import MegatronStrategy
 
 from nemo_distloss._console import say
+from nemo_distloss._storable import storable
 from nemo_distloss.cpu.mode import enable
 from nemo_distloss.distributed.loopback import loopback_interface, loopback_store
-from nemo_distloss.stored import storable
 
 
 @storable

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
-from nemo_distloss.data.record import Record
+from nemo_distloss.data.files.record import Record
 
 _MODULES = (
     "argparse asyncio calendar codecs collections concurrent.futures configparser contextlib decimal difflib dis "

@@ -8,11 +8,11 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from nemo.collections import llm
 
+from nemo_distloss._storable import storable
 from nemo_distloss.data.epochs import set_steps
-from nemo_distloss.data.indexed_files import open_corpus
-from nemo_distloss.data.store import digests
+from nemo_distloss.data.files.indexed import open_corpus
+from nemo_distloss.data.tokens.store import digests
 from nemo_distloss.nemo.signatures import with_options_of
-from nemo_distloss.stored import storable
 
 
 def corpus_prefixes(data: object) -> list[str]:

@@ -15,19 +15,20 @@ from torch.utils.data import Dataset
 
 from nemo_distloss._console import say
 from nemo_distloss._numbers import round_up
-from nemo_distloss.data.corpus import BertSamples, TextSamples
+from nemo_distloss._storable import storable
 from nemo_distloss.data.epochs import set_steps
-from nemo_distloss.data.preference import PreferenceSamples
-from nemo_distloss.data.samples import Samples
-from nemo_distloss.data.supervised import SupervisedSamples
-from nemo_distloss.data.tokenizer import TextTokenizer
-from nemo_distloss.data.triplets import TripletSamples
+from nemo_distloss.data.samples.base import Samples
+from nemo_distloss.data.samples.corpus import BertSamples, TextSamples
+from nemo_distloss.data.samples.preference import PreferenceSamples
+from nemo_distloss.data.samples.supervised import SupervisedSamples
+from nemo_distloss.data.samples.triplets import TripletSamples
+from nemo_distloss.data.tokens.tokenizer import TextTokenizer
 from nemo_distloss.distributed.sequence import zigzag_multiple
 from nemo_distloss.losses.batch import Batch
-from nemo_distloss.models.specs import gpt_layers
+from nemo_distloss.models.layers.specs import gpt_layers
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.validation import collate_with_filler
-from nemo_distloss.stored import storable
+from nemo_distloss.upgrade import rules_of
 
 
 class _Dataset(Dataset[Any]):
@@ -91,7 +92,8 @@ class DataModule(Samples, pl.LightningDataModule, io.IOMixin):
         assert self.trainer is not None
         batch = self.collate(samples)
         config: Any = self.trainer.lightning_module.config
-        if self.run_format < 4 and config.num_moe_experts and config.transformer_layer_spec is gpt_layers:
+        has_megatrons_experts = config.num_moe_experts and config.transformer_layer_spec is gpt_layers
+        if has_megatrons_experts and not rules_of(self.run_format).routes_no_padding:
             batch.pop("padding_mask", None)  # such a run began on Megatron's own MoE layer, which takes none
         return batch
 

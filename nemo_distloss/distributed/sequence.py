@@ -2,7 +2,7 @@
 
 In Megatron's zigzag a sequence is cut into ``2 * CP`` equal pieces, and rank ``r`` holds pieces ``r``
 and ``2 * CP - 1 - r``. Packed sequences are each cut on their own. In the contiguous layout the whole row is
-cut into ``CP`` pieces, wherever its sequences end. ``cu_seqlens`` always means their padded boundaries before
+cut into ``CP`` pieces, wherever its sequences end. ``cu_seqlens`` always means their padded cu_seqlens before
 any split.
 """
 
@@ -15,7 +15,7 @@ from nemo_distloss.distributed.collectives import sum_over
 from nemo_distloss.distributed.groups import rank_in, size_of
 
 
-def checked_boundaries(cu_seqlens: Tensor, batch: int, length: int, multiple: int = 1) -> Tensor:
+def checked_cu_seqlens(cu_seqlens: Tensor, batch: int, length: int, multiple: int = 1) -> Tensor:
     """``cu_seqlens`` as int64, once it is known to cut one row of ``length`` into multiples of ``multiple``."""
     check_integer("cu_seqlens", cu_seqlens)
     if cu_seqlens.dim() != 1 or len(cu_seqlens) < 2:
@@ -72,9 +72,9 @@ def local_offsets(
         return None
     ranks = size_of(group)
     if layout == "contiguous":
-        boundaries = checked_boundaries(cu_seqlens, batch, positions * ranks)
-        return (boundaries - rank_in(group) * positions).clamp(0, positions)
-    return checked_boundaries(cu_seqlens, batch, positions * ranks, zigzag_multiple(ranks)) // ranks
+        cu_seqlens = checked_cu_seqlens(cu_seqlens, batch, positions * ranks)
+        return (cu_seqlens - rank_in(group) * positions).clamp(0, positions)
+    return checked_cu_seqlens(cu_seqlens, batch, positions * ranks, zigzag_multiple(ranks)) // ranks
 
 
 def sum_sequences(values: Tensor, offsets: Tensor | None, group: ProcessGroup | None) -> Tensor:

@@ -8,14 +8,14 @@ from functools import cache
 import torch
 
 from nemo_distloss._checks import check_choice
-from nemo_distloss.kernels import torch_kernel
-from nemo_distloss.kernels.cpu_build import BuildError
-from nemo_distloss.kernels.cpu_kernel import CppKernel
+from nemo_distloss.kernels.cpu.build import BuildError
+from nemo_distloss.kernels.cpu.kernel import CppKernel
 from nemo_distloss.kernels.interface import Kernel
+from nemo_distloss.kernels.torch import kernel as torch_kernel
 
 
 def _triton() -> Kernel:
-    from nemo_distloss.kernels import triton_kernel
+    from nemo_distloss.kernels.triton import kernel as triton_kernel
 
     return triton_kernel
 

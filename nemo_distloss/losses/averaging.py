@@ -10,18 +10,19 @@ from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import per_token, sequence_sums
+from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
 
 def token_weights(batch: Batch) -> Tensor:
     """``loss_mask``, which may hold any weights, with 0 where the label is -100."""
     weights = required(batch, "loss_mask").double()
     labels = batch.get("labels")
-    return weights if labels is None else torch.where(labels == -100, 0, weights)
+    return weights if labels is None else torch.where(labels == IGNORE_INDEX, 0, weights)
 
 
 def counted_only(batch: Batch, weights: Tensor) -> Tensor:
     """The batch's labels, with -100 wherever the weight is 0."""
-    return torch.where(weights != 0, required(batch, "labels"), -100)
+    return torch.where(weights != 0, required(batch, "labels"), IGNORE_INDEX)
 
 
 @dataclass(frozen=True)

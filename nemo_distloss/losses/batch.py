@@ -9,8 +9,6 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss.distributed.groups import Groups
-from nemo_distloss.vocab.head import Head
-from nemo_distloss.vocab.linear_head import Forecast
 
 Batch: TypeAlias = Mapping[str, Any]
 Layout: TypeAlias = Literal["token", "sequence", "token_or_sequence", "batch"]
@@ -77,8 +75,6 @@ class MicroBatch(dict[str, Any]):
         super().__init__({key: _widened(key, value) for key, value in values.items()})
         self.groups = groups or Groups.find()
         self.fields = fields or {}
-        self.forecasts: tuple[Forecast, ...] = ()  # for the head, and then for each depth of multi-token prediction
-        self.depth_heads: list[Head] = []  # once the model has run: for the token after next, and so on
         self.whole: Batch | None = None  # the batch that this is a CP rank's part of, where that is known
         self.undeclared: frozenset[str] = getattr(values, "undeclared", frozenset())  # left out, and an error to read
 
@@ -116,8 +112,6 @@ class MicroBatch(dict[str, Any]):
 
     def updated(self, values: Batch) -> "MicroBatch":
         batch = MicroBatch({**self, **values}, self.groups, self.fields)
-        batch.forecasts = self.forecasts
-        batch.depth_heads = self.depth_heads
         batch.whole = self.whole
         batch.undeclared = self.undeclared
         return batch

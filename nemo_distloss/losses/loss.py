@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -10,9 +10,24 @@ from torch import Tensor
 from nemo_distloss._checks import check_range
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import Groups, resolve, size_of
+from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, Field
 
-_Terms = TypeVar("_Terms", bound=Callable[..., Any])
+
+class HeadUse(NamedTuple):
+    """What a loss declares about how ``terms`` uses the head, which lets the fused head take its fast path.
+
+    The step checks both promises, so a wrong one never gives a wrong gradient.
+
+    Attributes:
+        term: The term whose value is the head's sum over tokens, unchanged. The step then knows its gradient scale
+            before forward, and the head adds to ``main_grad`` a chunk at a time, with no fp32 copy of that gradient.
+        weights: A function of the batch that is 0 at every token which ``terms`` masks. The step counts the other
+            tokens beforehand, so the head needs no host sync. The default is ``loss_mask``, with 0 at labels of -100.
+    """
+
+    term: str | None = None
+    weights: Callable[[Batch], Tensor] = token_weights
 
 
 class Loss(ABC):
@@ -27,18 +42,20 @@ class Loss(ABC):
     in-batch negatives do over DP.
     """
 
-    #: The keys of the batch that the loss reads and that have a layout already, in ``COMMON_FIELDS``.
     batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask")
-    #: Further keys, each with its layout. A tensor without one cannot be read once its batch is sliced or packed.
+    """The keys of the batch that the loss reads and that have a layout already."""
     batch_fields: ClassVar[Mapping[str, Field]] = {}
-    #: Terms that are reported as their largest or smallest value, and not as a mean. ``terms`` gives that of the
-    #: micro-batch, which is passed over if its count is 0.
+    """Further keys, each with its layout. A tensor without one cannot be read once its batch is sliced or packed."""
+    head_use: ClassVar[HeadUse | None] = None
+    """How ``terms`` uses the head. A subclass that overrides ``terms`` does not inherit this, and declares its own."""
     maxima: ClassVar[tuple[str, ...]] = ()
+    """Terms that are reported as the step's largest value, and not as a mean. ``terms`` gives the micro-batch's."""
     minima: ClassVar[tuple[str, ...]] = ()
-    #: The weight of the cross-entropy of a model's multi-token prediction. ``None`` is its ``mtp_loss_scaling_factor``.
+    """Terms that are reported as the step's smallest value."""
     mtp_weight: float | None = None
+    """The weight of the cross-entropy of the MTP layers. ``None`` is the model's ``mtp_loss_scaling_factor``."""
 
-    _token_term: str | None = None  # the term, if any, that counts the tokens of the loss mask as Megatron would
+    token_term: str | None = None  # the term, if any, whose count is the number of unmasked tokens, as Megatron's is
     _made_with: tuple[tuple[Any, ...], dict[str, Any]]  # for a checkpoint to make it again
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +83,12 @@ class Loss(ABC):
         return means
 
 
+def declared_head_use(loss: Loss) -> HeadUse | None:
+    """A declaration holds for the ``terms`` that its class has, and not for one that overrides it."""
+    nearest = next(vars(each) for each in (loss, *type(loss).__mro__) if vars(each).keys() & {"head_use", "terms"})
+    return nearest.get("head_use")
+
+
 def check_mtp_weight(loss: Loss) -> None:
     if loss.mtp_weight is not None:
         check_range("mtp_weight", loss.mtp_weight, 0)
@@ -87,23 +110,6 @@ class LooksAhead(Protocol):
 
 def looks_ahead(loss: Loss) -> bool:
     return isinstance(loss, LooksAhead) and getattr(loss, "looks_ahead", True)
-
-
-class HeadUse(NamedTuple):
-    """What a ``terms`` method promises about its one use of the head. The step driver passes that on, ahead of time."""
-
-    weights: Callable[[Batch], Tensor]  # no token counts but where these are not 0
-    term: str | None  # the term, if any, that is the head's sum over tokens, as it is
-
-
-def uses_head(weights: Callable[[Batch], Tensor], term: str | None = None) -> Callable[[_Terms], _Terms]:
-    """Declare a ``HeadUse``. It is on the method, so a subclass that overrides ``terms`` has promised nothing."""
-
-    def declare(terms: _Terms) -> _Terms:
-        vars(terms)["head_use"] = HeadUse(weights, term)
-        return terms
-
-    return declare
 
 
 def average_losses_across_data_parallel_group(losses: Sequence[Tensor]) -> Tensor:

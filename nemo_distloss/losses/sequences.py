@@ -6,7 +6,7 @@ from torch import Tensor
 from nemo_distloss.distributed.collectives import scale_grad
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import (
-    checked_boundaries,
+    checked_cu_seqlens,
     local_offsets,
     local_positions,
     sum_sequences,
@@ -19,33 +19,33 @@ _PADDED_KEYS = ("cu_seqlens_q_padded", "cu_seqlens_q", "cu_seqlens_padded", "cu_
 _UNPADDED_KEYS = ("cu_seqlens_q", "cu_seqlens_unpadded", "cu_seqlens")
 
 
-def boundaries_key(batch: Batch, padded: bool = True) -> str | None:
-    """The key of a packed batch's boundaries: with the padding that follows each sequence, or without."""
+def cu_seqlens_key(batch: Batch, padded: bool = True) -> str | None:
+    """The key of a packed batch's cu_seqlens: with the padding that follows each sequence, or without."""
     return next((key for key in (_PADDED_KEYS if padded else _UNPADDED_KEYS) if batch.get(key) is not None), None)
 
 
-def packed_boundaries(batch: Batch, padded: bool = True) -> Tensor | None:
-    """The batch's boundaries, without the leading dimension and the trailing -1s that NeMo gives them.
+def cu_seqlens_of(batch: Batch, padded: bool = True) -> Tensor | None:
+    """The batch's cu_seqlens, without the leading dimension and the trailing -1s that NeMo gives them.
 
     On a GPU, counting the -1s would be a wait. So their place is read from NeMo's ``cu_seqlens_argmin`` on the host,
     which ``Objective`` adds to a batch that lacks it. Without it they become empty sequences.
     """
     if batch.get("packed_seq_params") is not None:
         batch = vars(batch["packed_seq_params"])
-    if (key := boundaries_key(batch, padded)) is None:
+    if (key := cu_seqlens_key(batch, padded)) is None:
         return None
-    boundaries = batch[key] if batch[key].is_signed() else batch[key].long()
-    if boundaries.dim() > 1 and len(boundaries) > 1:
-        raise ValueError(f"a packed micro-batch must be one row, got {key} of shape {tuple(boundaries.shape)}")
-    if boundaries.is_cpu:
-        return boundaries[boundaries >= 0]
-    boundaries = boundaries.flatten()
-    if key == "cu_seqlens" and has_boundary_count(batch):
-        return boundaries[: int(batch["cu_seqlens_argmin"]) or None]  # without a -1, the least is the first
-    return torch.where(boundaries < 0, boundaries.max(), boundaries)
+    cu_seqlens = batch[key] if batch[key].is_signed() else batch[key].long()
+    if cu_seqlens.dim() > 1 and len(cu_seqlens) > 1:
+        raise ValueError(f"a packed micro-batch must be one row, got {key} of shape {tuple(cu_seqlens.shape)}")
+    if cu_seqlens.is_cpu:
+        return cu_seqlens[cu_seqlens >= 0]
+    cu_seqlens = cu_seqlens.flatten()
+    if key == "cu_seqlens" and has_cu_seqlens_argmin(batch):
+        return cu_seqlens[: int(batch["cu_seqlens_argmin"]) or None]  # without a -1, the least is the first
+    return torch.where(cu_seqlens < 0, cu_seqlens.max(), cu_seqlens)
 
 
-def has_boundary_count(batch: Batch) -> bool:
+def has_cu_seqlens_argmin(batch: Batch) -> bool:
     count = batch.get("cu_seqlens_argmin")
     return isinstance(count, Tensor) and count.is_cpu
 
@@ -54,15 +54,15 @@ def positions_held(batch: MicroBatch, rows: int, length: int, device: torch.devi
     """Which of a whole row's ``length`` positions this CP rank holds, or another."""
     group = batch.groups.cp
     layout = batch.groups.cp_layout
-    boundaries = packed_boundaries(batch) if layout == "zigzag" else None
-    if boundaries is not None:
-        boundaries = checked_boundaries(boundaries, rows, length, zigzag_multiple(size_of(group))).to(device)
-    return local_positions(length, rank_in(group) if rank is None else rank, size_of(group), device, layout, boundaries)
+    cu_seqlens = cu_seqlens_of(batch) if layout == "zigzag" else None
+    if cu_seqlens is not None:
+        cu_seqlens = checked_cu_seqlens(cu_seqlens, rows, length, zigzag_multiple(size_of(group))).to(device)
+    return local_positions(length, rank_in(group) if rank is None else rank, size_of(group), device, layout, cu_seqlens)
 
 
 def _offsets(values: Tensor, batch: MicroBatch) -> Tensor | None:
     groups = batch.groups
-    return local_offsets(packed_boundaries(batch), len(values), values.shape[1], groups.cp, groups.cp_layout)
+    return local_offsets(cu_seqlens_of(batch), len(values), values.shape[1], groups.cp, groups.cp_layout)
 
 
 def sequence_sums(values: Tensor, batch: Batch) -> Tensor:
@@ -88,8 +88,8 @@ def per_token(sequence_values: Tensor, like: Tensor, batch: Batch) -> Tensor:
 def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
     """A field that may have a value for each token, sequence or row, in the shape of this rank's tokens."""
     values = torch.as_tensor(required(batch, key)).to(like.device)
-    boundaries = packed_boundaries(batch)
-    sequences = len(like) if boundaries is None else len(boundaries) - 1
+    cu_seqlens = cu_seqlens_of(batch)
+    sequences = len(like) if cu_seqlens is None else len(cu_seqlens) - 1
     whole = getattr(batch, "whole", None) or {}
     ranks = size_of(MicroBatch.of(batch).groups.cp)
     was_not_cut = ranks > 1 and getattr(whole.get(key), "shape", None) == like.shape  # so it only seems to fit
@@ -97,7 +97,7 @@ def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
         return values
     if values.shape == (len(like),):  # a row's, even if it is packed
         return values[:, None].expand_as(like)
-    if boundaries is not None and values.shape in ((sequences,), (1, sequences)):
+    if cu_seqlens is not None and values.shape in ((sequences,), (1, sequences)):
         return per_token(values.flatten(), like, batch)
     raise ValueError(
         f"{key} must have shape ({sequences},), for each sequence, or {(len(like), like.shape[1] * ranks)}, "

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from nemo_distloss._checks import check_count
 from nemo_distloss.distributed.collectives import all_gather, exchange, gather, joining_backward, pad_to, scatter_sum
 from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.moe.seating import Seating, combine, seat, spread
+from nemo_distloss.moe.permutation import Permutation, combine, sort_by_expert, spread
 
 
 class Work(NamedTuple):
@@ -23,13 +23,13 @@ class Work(NamedTuple):
 
     tokens: Tensor  # [T, H]
     weights: Tensor  # [T, K]
-    seating: Seating  # at the local experts
+    permutation: Permutation  # at the local experts
 
 
 class Route(NamedTuple):
     """How the results get back to the tokens."""
 
-    seating: Seating  # of this rank's tokens, at all experts
+    permutation: Permutation  # of this rank's tokens, at all experts
     send: list[int]  # rows, for each EP rank
     receive: list[int]
 
@@ -52,11 +52,11 @@ class Dispatcher:
         """The local experts' work, from ``[T, K]`` choices and weights. The expert ``num_experts`` stands for none."""
         ep = self.ep_group
         tp = self.tp_group
-        seating = seat(experts, self.num_experts)
+        permutation = sort_by_expert(experts, self.num_experts)
         if ep is None and tp is None:
-            return Work(tokens, weights, seating), None
+            return Work(tokens, weights, permutation), None
 
-        message = nn.functional.pad(seating.counts_on_device().long(), (0, 2))
+        message = nn.functional.pad(permutation.counts_on_device().long(), (0, 2))
         message[-2].fill_(tokens.requires_grad)
         message[-1].fill_(weights.requires_grad)
         everyone = all_gather(all_gather(message[None], ep)[None], tp)
@@ -69,22 +69,22 @@ class Dispatcher:
         send = ours.view(size_of(ep), -1).sum(1).tolist()
         receive = counts[rank_in(tp), :, here].sum(1).tolist()
         longest = int(counts[:, :, here].sum((1, 2)).max())
-        seating = seating.trimmed(ours.tolist())
+        permutation = permutation.trimmed(ours.tolist())
 
         def arrived(rows: Tensor) -> Tensor:
             return gather(pad_to(exchange(rows, send, receive, ep), longest), tp)
 
-        seated_here = seat(_experts_of_arrivals(everyone[:, :, here], longest)[:, None], len(self.local))
+        seated_here = sort_by_expert(_experts_of_arrivals(everyone[:, :, here], longest)[:, None], len(self.local))
         seated_here = seated_here.trimmed(counts[:, :, here].sum((0, 1)).tolist())
-        work = Work(arrived(spread(tokens, seating)), arrived(seating.sort(weights))[:, None], seated_here)
-        return work, Route(seating, send, receive)
+        work = Work(arrived(spread(tokens, permutation)), arrived(permutation.sort(weights))[:, None], seated_here)
+        return work, Route(permutation, send, receive)
 
     def collect(self, results: Tensor, route: Route | None) -> Tensor:
         """``[T, H]``, from the result of that work; under TP, from this rank's part of it."""
         if route is None:
             return results
         summed = scatter_sum(results, self.tp_group)[: sum(route.receive)]
-        return combine(exchange(summed, route.receive, route.send, self.ep_group), route.seating)
+        return combine(exchange(summed, route.receive, route.send, self.ep_group), route.permutation)
 
 
 def _experts_of_arrivals(counts: Tensor, longest: int) -> Tensor:

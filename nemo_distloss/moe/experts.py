@@ -13,7 +13,7 @@ from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
 from nemo_distloss.moe.dispatch import Dispatcher, Work
 from nemo_distloss.moe.grouped import grouped
 from nemo_distloss.moe.looped import looped
-from nemo_distloss.moe.seating import combine, spread
+from nemo_distloss.moe.permutation import combine, spread
 
 
 @contextmanager
@@ -140,8 +140,8 @@ class ModuleExperts(LocalExperts):
             self.to(torch.get_default_device())
 
     def _run(self, work: Work) -> Tensor:
-        counts = work.seating.counts()
-        seating = work.seating.trimmed(counts)
-        parts = spread(work.tokens, seating).split(counts)
+        counts = work.permutation.counts()
+        permutation = work.permutation.trimmed(counts)
+        parts = spread(work.tokens, permutation).split(counts)
         results = torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
-        return combine(results * seating.sort(work.weights)[:, None], seating).to(results.dtype)
+        return combine(results * permutation.sort(work.weights)[:, None], permutation).to(results.dtype)

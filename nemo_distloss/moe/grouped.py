@@ -1,6 +1,6 @@
 """The experts on a GPU: all rows at once, with one kernel between any two products and a hand-written backward.
 
-Only the result of the first product is saved. Shapes are those of seating.py.
+Only the result of the first product is saved. Shapes are those of permutation.py.
 """
 
 from typing import Any
@@ -9,34 +9,34 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order, no_autocast
-from nemo_distloss.kernels.expert_ops import activate, activate_backward_, gather_sum
+from nemo_distloss.kernels.experts.ops import activate, activate_backward_, gather_sum
 from nemo_distloss.moe.dispatch import Work
-from nemo_distloss.moe.seating import Seating
+from nemo_distloss.moe.permutation import Permutation
 
 
 class GroupedProducts:
     """One launch for all experts, which reads the counts on the device. Rows of no choice are left unwritten."""
 
-    def __init__(self, seating: Seating, clears_idle: bool = False) -> None:
-        self.seating = seating
+    def __init__(self, permutation: Permutation, clears_idle: bool = False) -> None:
+        self.permutation = permutation
         self.clears_idle = clears_idle
 
     def multiply(self, rows: Tensor, stacked: Tensor) -> Tensor:
-        return torch.nn.functional.grouped_mm(rows, stacked, offs=self.seating.ends)
+        return torch.nn.functional.grouped_mm(rows, stacked, offs=self.permutation.ends)
 
     def weight_grads(self, upstream: Tensor, inputs: Tensor) -> Tensor:
-        grads = torch.nn.functional.grouped_mm(upstream.T, inputs, offs=self.seating.ends)
+        grads = torch.nn.functional.grouped_mm(upstream.T, inputs, offs=self.permutation.ends)
         if self.clears_idle:
-            grads.masked_fill_(self.seating.counts_on_device()[:, None, None] == 0, 0)
+            grads.masked_fill_(self.permutation.counts_on_device()[:, None, None] == 0, 0)
         return grads
 
 
 class SeparateProducts:
     """One launch for each expert, for which the host needs the counts."""
 
-    def __init__(self, seating: Seating) -> None:
-        self.counts = seating.counts()
-        self.seating = seating.trimmed(self.counts)
+    def __init__(self, permutation: Permutation) -> None:
+        self.counts = permutation.counts()
+        self.permutation = permutation.trimmed(self.counts)
 
     def multiply(self, rows: Tensor, stacked: Tensor) -> Tensor:
         out = rows.new_empty(len(rows), stacked.shape[2])
@@ -54,26 +54,26 @@ class SeparateProducts:
 Products = GroupedProducts | SeparateProducts
 
 
-def products_for(seating: Seating, fc2: Tensor) -> Products:
+def products_for(permutation: Permutation, fc2: Tensor) -> Products:
     is_aligned = fc2.shape[1] % 8 == 0 and fc2.shape[2] % 8 == 0
-    fits = fc2.is_cuda and fc2.dtype == torch.bfloat16 and is_aligned and len(seating.order) and len(fc2) < 1024
+    fits = fc2.is_cuda and fc2.dtype == torch.bfloat16 and is_aligned and len(permutation.order) and len(fc2) < 1024
     if fits and hasattr(torch.nn.functional, "grouped_mm"):
         major = torch.cuda.get_device_capability(fc2.device)[0]
         if major in (9, 10):  # on 10, some releases of torch leave the weight gradient of an idle expert unwritten
-            return GroupedProducts(seating, clears_idle=major == 10)
-    return SeparateProducts(seating)
+            return GroupedProducts(permutation, clears_idle=major == 10)
+    return SeparateProducts(permutation)
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor, products: Products) -> Tensor:
-        seating = products.seating
-        weights = seating.sort(weights)
-        pre = products.multiply(tokens.index_select(0, seating.tokens), fc1.mT)
+        permutation = products.permutation
+        weights = permutation.sort(weights)
+        pre = products.multiply(tokens.index_select(0, permutation.tokens), fc1.mT)
         results = products.multiply(activate(pre, weights, fc2.shape[2]), fc2.mT)
         ctx.save_for_backward(tokens, weights, fc1, fc2, pre)
         ctx.products = products
-        return gather_sum(results, seating.places)
+        return gather_sum(results, permutation.places)
 
     @staticmethod
     @first_order
@@ -81,20 +81,22 @@ class _Grouped(torch.autograd.Function):
         tokens, weights, fc1, fc2, pre = ctx.saved_tensors
         needs_tokens, needs_weights, needs_fc1, needs_fc2, _ = ctx.needs_input_grad
         products = ctx.products
-        seating = products.seating
+        permutation = products.permutation
         with no_autocast(grad.device):
-            upstream = grad.index_select(0, seating.tokens)
+            upstream = grad.index_select(0, permutation.tokens)
             hidden = products.multiply(upstream, fc2)
             pre_grad, sorted_grad = activate_backward_(pre, weights, hidden)
             fc2_grad = products.weight_grads(upstream, hidden) if needs_fc2 else None
             del upstream, hidden
-            tokens_grad = gather_sum(products.multiply(pre_grad, fc1), seating.places) if needs_tokens else None
-            fc1_grad = products.weight_grads(pre_grad, tokens.index_select(0, seating.tokens)) if needs_fc1 else None
+            tokens_grad = gather_sum(products.multiply(pre_grad, fc1), permutation.places) if needs_tokens else None
+            fc1_grad = (
+                products.weight_grads(pre_grad, tokens.index_select(0, permutation.tokens)) if needs_fc1 else None
+            )
         # The place -1 finds the zero that is appended.
-        weights_grad = torch.nn.functional.pad(sorted_grad, (0, 1))[seating.places] if needs_weights else None
+        weights_grad = torch.nn.functional.pad(sorted_grad, (0, 1))[permutation.places] if needs_weights else None
         return tokens_grad, weights_grad, fc1_grad, fc2_grad, None
 
 
 def grouped(work: Work, fc1: Tensor, fc2: Tensor, products: Products | None = None) -> Tensor:
     with no_autocast(fc1.device):
-        return _Grouped.apply(work.tokens, work.weights, fc1, fc2, products or products_for(work.seating, fc2))
+        return _Grouped.apply(work.tokens, work.weights, fc1, fc2, products or products_for(work.permutation, fc2))

@@ -70,7 +70,7 @@ class MoeLayer(nn.Module):
 
     def _route(self, logits: Tensor, padding: Tensor | None, choices: Tensor | None = None) -> Routing:
         bias = None if self.balancer is None else self.balancer.expert_bias
-        return self.router(logits, padding, bias) if choices is None else self.router(logits, padding, bias, choices)
+        return self.router(logits, padding, bias, choices)
 
     @torch.no_grad()
     def choose(self, hidden: Tensor, padding_mask: Tensor | None = None) -> Tensor:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order, no_autocast
-from nemo_distloss.kernels import small_products
-from nemo_distloss.kernels.activation import activate, activate_backward
-from nemo_distloss.kernels.rows import RowSums, take_rows
+from nemo_distloss.kernels.experts import small_gemms as small_products
+from nemo_distloss.kernels.experts.activation import activate, activate_backward
+from nemo_distloss.kernels.experts.rows import RowSums, take_rows
 from nemo_distloss.moe.dispatch import Work
 
 _CPU_TILE = 1280  # rows
@@ -104,9 +104,9 @@ def _backward(grad: Tensor, counts: list[int], needed: tuple[bool, ...], *tensor
 
 
 def looped(work: Work, fc1: Tensor, fc2: Tensor) -> Tensor:
-    counts = work.seating.counts()
-    seating = work.seating.trimmed(counts)
-    plan = seating.tokens, counts, torch.is_grad_enabled()
-    tensors = work.tokens, seating.sort(work.weights), fc1, fc2
+    counts = work.permutation.counts()
+    permutation = work.permutation.trimmed(counts)
+    plan = permutation.tokens, counts, torch.is_grad_enabled()
+    tensors = work.tokens, permutation.sort(work.weights), fc1, fc2
     with no_autocast(fc1.device):
         return _Looped.apply(*(tensor.contiguous() for tensor in tensors), plan)

@@ -75,7 +75,7 @@ class TopKRouter(nn.Module):
 
     Args:
         capacity_factor_train, capacity_factor_eval: ``None`` drops nothing.
-        select_policy: Who keeps a seat when there are too few: ``"first"`` by position, ``"random"``, or
+        select_policy: Who keeps a sort_by_expert when there are too few: ``"first"`` by position, ``"random"``, or
             ``"score"``, which drops the lowest scores.
         noise: Applied to the logits in training, such as ``NormalNoise()`` or ``UniformJitter()``.
         normalize: Make each token's ``k`` weights add up to 1, before any is dropped.

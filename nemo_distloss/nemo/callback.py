@@ -11,22 +11,24 @@ from nemo.collections import llm
 from nemo.lightning import io
 from nemo.lightning.megatron_parallel import MegatronStep
 
+from nemo_distloss._storable import storable
 from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
-from nemo_distloss.megatron.head import FusedHead
-from nemo_distloss.megatron.instances import change_loaders, prepare_optimizer, set_loss_reduction, testing_with
-from nemo_distloss.megatron.moe_metrics import moe_metrics
-from nemo_distloss.megatron.objective import Report
-from nemo_distloss.megatron.settings import check_step_settings
-from nemo_distloss.megatron.vocabulary import settle_vocabulary
-from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.megatron.head.fused_head import FusedHead
+from nemo_distloss.megatron.moe.metrics import moe_metrics
+from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.megatron.stacks.optimizer import prepare_optimizer
+from nemo_distloss.megatron.stacks.settings import check_step_settings
+from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
+from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
+from nemo_distloss.megatron.step.scaling import Report
 from nemo_distloss.nemo.agreement import check_settings_agree
+from nemo_distloss.nemo.instances import change_loaders, set_loss_reduction, testing_with
 from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
 from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
-from nemo_distloss.stored import storable
-from nemo_distloss.vocab.plan import Schedule
+from nemo_distloss.vocab.head.plan import Schedule
 
 _MUST_BE_FINITE = ("loss", "moe/aux_loss", "moe/seq_aux_loss", "moe/z_loss")
 
@@ -85,7 +87,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         self.fused_head = fused_head
         self.vocab_size = vocab_size
         self.val_drop_last = val_drop_last
-        self._head = FusedHead(
+        self.head = FusedHead(
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
         self._reductions: dict[str, Reduction] = {}
@@ -117,9 +119,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         self.groups = Groups.find()
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
-        size = self._head_for(pl_module).vocab_size
-        for core in filter(None, map(language_model, trainer.strategy.megatron_parallel)):
-            settle_vocabulary(core, size)  # for a model_log_probs that comes before the first step
+        self.vocabulary_of(trainer.strategy.megatron_parallel[-1], pl_module)  # for an early model_log_probs
         if getattr(pl_module.config, "num_moe_experts", None):
             for optimizer in trainer.optimizers:
                 prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
@@ -129,9 +129,9 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         """The ``Loss`` that is trained on, once the trainer has set this callback up."""
         return self._reductions["training"].objective.loss
 
-    def _head_for(self, model: llm.GPTModel) -> FusedHead:
-        self._head.vocab_size = self.vocab_size or real_vocabulary(model)
-        return self._head
+    def vocabulary_of(self, chunk: llm.GPTModel, model: llm.GPTModel) -> int | None:
+        """Settle the real vocabulary of one of the model's virtual stages."""
+        return settle_vocabulary(language_model(chunk), self.vocab_size or real_vocabulary(model))
 
     def on_megatron_microbatches_start(self, step: MegatronStep) -> None:
         stage = stage_of(step)
@@ -144,7 +144,13 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             self._checked.add(stage)
         if stage != "test":
             set_loss_reduction(step.pipeline, stage, reduction)
-        DrivenStep(step, reduction, self._head_for(step.trainer.lightning_module), self.groups).start()
+        model = step.pipeline[-1]
+        loss = reduction.objective.loss
+        check_step_settings(model.config)
+        vocab_size = self.vocabulary_of(model, step.trainer.lightning_module)
+        mtp = mtp_terms_for(loss, self.head, model)
+        context = StepContext(loss, model.config, self.groups, vocab_size, mtp, model_gets_mask=False)
+        DrivenStep(step, reduction, self.head, context).start()
 
     def on_train_batch_end(self, trainer: nl.Trainer, pl_module: pl.LightningModule, *_: object) -> None:
         if (reduction := self._reductions.get("training")) is None:

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from nemo_distloss.distributed.groups import Groups
-from nemo_distloss.megatron.instances import call_as_each_trainer_starts
 from nemo_distloss.nemo.callback import DistLoss, stage_of
+from nemo_distloss.nemo.instances import call_as_each_trainer_starts
 from nemo_distloss.nemo.reductions import Reduction
 
 

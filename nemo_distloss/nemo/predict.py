@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from nemo import lightning as nl
 from nemo.collections import llm
 from torch import Tensor
@@ -13,6 +12,7 @@ from nemo_distloss._console import progress
 from nemo_distloss.distributed.collectives import all_gather, from_last_rank
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.megatron.step.runner import run_inference
 from nemo_distloss.nemo.callback import loss_callback
 
 
@@ -33,38 +33,20 @@ def predict(
     chunks = list(trainer.strategy.megatron_parallel)
     loss = loss_callback(trainer)
     group = loss.groups.dp
-    head = loss._head_for(trainer.lightning_module)
-    modes = [chunk.training for chunk in chunks]
 
-    def forward_step(batches: Iterator[Batch], chunk: llm.GPTModel) -> tuple[Any, Callable[[Any], object]]:
+    def forward(batches: Iterator[Batch], chunk: llm.GPTModel) -> tuple[Batch, Any]:
         batch = chunk.data_step(batches)
-        with head.on(chunk):
-            output = chunk.forward_step(batch)
+        with loss.head.installed(chunk, loss.vocabulary_of(chunk, trainer.lightning_module)):
+            return batch, chunk.forward_step(batch)
 
-        def collect(output: Any) -> tuple[Tensor, Tensor]:
-            values = result(batch, output)
-            return values.new_zeros(()), values.reshape(data.micro_batch_size, -1)
+    def collect(batch: Batch, output: Any) -> Tensor:
+        return result(batch, output).reshape(data.micro_batch_size, -1)
 
-        return output, collect
-
-    for chunk in chunks:
-        chunk.eval()
     results = []
     for start in progress(range(0, len(samples), data.global_batch_size), title):
         step = torch.arange(start, start + data.global_batch_size).remainder(len(samples))  # the last one wraps
         ours = step.view(size_of(group), -1, data.micro_batch_size)[rank_in(group)].tolist()
         batches = [MicroBatch(data.collate([sample(samples[i]) for i in part]), loss.groups) for part in ours]
-        parts = get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
-            model=chunks if len(chunks) > 1 else chunks[0],
-            num_microbatches=len(batches),
-            seq_length=data.seq_length,
-            micro_batch_size=data.micro_batch_size,
-            forward_only=True,
-        )
-        if parts:
+        if parts := run_inference(chunks, batches, (data.micro_batch_size, data.seq_length), forward, collect):
             results.append(all_gather(torch.cat(parts), group).cpu())
-    for chunk, mode in zip(chunks, modes, strict=True):
-        chunk.train(mode)
     return from_last_rank(torch.cat(results)[: len(samples)] if results else torch.empty(0), loss.groups.pp)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nemo_distloss._checks import check_choice
 from nemo_distloss._console import warn
+from nemo_distloss._storable import storable
 from nemo_distloss.losses import (
     BertLoss,
     DistillationLoss,
@@ -25,14 +26,16 @@ from nemo_distloss.losses import (
     RankingLoss,
 )
 from nemo_distloss.losses.batch import Batch, MicroBatch
-from nemo_distloss.megatron.instances import kept_on
-from nemo_distloss.megatron.objective import Objective, Report
+from nemo_distloss.megatron.stacks.instances import kept_on
+from nemo_distloss.megatron.step.context import StepContext
+from nemo_distloss.megatron.step.objective import Objective
+from nemo_distloss.megatron.step.scaling import Report
 from nemo_distloss.nemo.signatures import with_options_of
-from nemo_distloss.stored import storable
+from nemo_distloss.vocab.head import Head
 
 
 class _Objective(Objective):
-    _mtp_is_masked = False  # NeMo's models pass no loss mask on, so Megatron's multi-token loss covers every position
+    model_gets_mask = False
 
 
 class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
@@ -50,6 +53,7 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
         self.val_drop_last = val_drop_last
         self.totals: Report = {}  # of the step that was reduced last
         self._config: TransformerConfig | None = None
+        self._in_step: tuple[StepContext, int, Sequence[Head]] | None = None
 
     def setup(self, batch: Batch, forward_module: nn.Module | None = None) -> None:
         super().setup(batch)
@@ -57,8 +61,25 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
         if forward_module is not None:  # which may make a new reduction for each micro-batch
             self.objective.equal_counts = kept_on(forward_module, "equal_counts", lambda: self.objective.equal_counts)
 
+    def run_in_step(self, context: StepContext, index: int, mtp_heads: Sequence[Head], output: Any) -> Any:
+        """NeMo fixes the signature of ``forward``, so the reduction holds the further arguments during the call."""
+        self._in_step = context, index, mtp_heads
+        try:
+            return self(output)
+        finally:
+            self._in_step = None
+
+    def _loss_inputs(self, batch: Batch, forward_out: Any) -> tuple[Batch, Any]:
+        """The batch and the output as the ``Loss`` takes them."""
+        return batch, forward_out
+
     def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
-        return self.objective.loss_func(batch, forward_out, self._config)
+        """A subclass that overrides this may rescale the loss, so its head gets no hints."""
+        batch, output = self._loss_inputs(batch, forward_out)
+        if self._in_step is None:
+            return self.objective.loss_func(batch, output, self._config)
+        context, index, mtp_heads = self._in_step
+        return self.objective.micro_batch_loss(context, index, batch, output, mtp_heads)
 
     def reduce(self, losses_reduced_per_micro_batch: Sequence[Report]) -> Tensor:
         """The step's exact loss over all DP and CP ranks. It is only reported."""
@@ -109,11 +130,11 @@ class MaskedTokenLossReduction(Reduction):
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(MaskedTokenLoss(**options), validation_step, val_drop_last)
 
-    def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
+    def _loss_inputs(self, batch: Batch, forward_out: Any) -> tuple[Batch, Any]:
         if isinstance(forward_out, tuple):  # some of NeMo's models return the mask to use
             batch = MicroBatch.of(batch).updated({"loss_mask": forward_out[1]})
             forward_out = forward_out[0]
-        return super().forward(batch, forward_out)
+        return super()._loss_inputs(batch, forward_out)
 
 
 @storable
@@ -124,10 +145,10 @@ class BERTLossReduction(Reduction):
         super().__init__(BertLoss(add_sop_loss), validation_step, val_drop_last)
         self.add_sop_loss = add_sop_loss
 
-    def forward(self, batch: Batch, forward_out: Any) -> tuple[Any, ...]:
+    def _loss_inputs(self, batch: Batch, forward_out: Any) -> tuple[Batch, Any]:
         if isinstance(forward_out, Mapping) and forward_out.get("loss_mask") is not None:
             batch = MicroBatch.of(batch).updated({"loss_mask": forward_out["loss_mask"]})
-        return super().forward(batch, forward_out)
+        return super()._loss_inputs(batch, forward_out)
 
 
 @storable
@@ -168,7 +189,7 @@ class _RankingReduction(Reduction):
         super().setup(batch, forward_module)
         self._pooled_whole = getattr(forward_module, "pools_whole_sequences", False)
 
-    def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
+    def _loss_inputs(self, batch: Batch, forward_out: Tensor) -> tuple[Batch, Any]:
         batch = MicroBatch.of(batch or {})
         if batch.groups.cp is not None and not self._pooled_whole:
             raise ValueError(
@@ -177,7 +198,7 @@ class _RankingReduction(Reduction):
             )
         if batch.get("input_ids") is None:  # on a later pipeline stage; only their number matters
             batch = batch.updated({"input_ids": forward_out})
-        return super().forward(batch, forward_out)
+        return super()._loss_inputs(batch, forward_out)
 
 
 @storable
@@ -227,11 +248,11 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         self.backprop_type = backprop_type
         self._differs_from_nemo = gather and backprop_type == "local"
 
-    def forward(self, batch: Batch, forward_out: Tensor) -> tuple[Any, ...]:
+    def _loss_inputs(self, batch: Batch, forward_out: Tensor) -> tuple[Batch, Any]:
         if self._differs_from_nemo and MicroBatch.of(batch or {}).groups.dp is not None:
             self._differs_from_nemo = False
             warn("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.")
-        return super().forward(batch, forward_out)
+        return super()._loss_inputs(batch, forward_out)
 
     def for_validation(self) -> Reduction:
         twin = super().for_validation()

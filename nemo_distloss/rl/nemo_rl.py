@@ -11,7 +11,8 @@ from nemo_distloss.distributed.collectives import gather, pad_to
 from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import local_positions
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.logits_head import LogitsHead
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.logits import Logits
 
 
 def _refuse_filtering(sampling_params: Any) -> None:
@@ -55,7 +56,7 @@ def from_parallel_logits_to_logprobs(
     _refuse_filtering(sampling_params)
     if chunk_size is not None:
         check_count("chunk_size", chunk_size)
-    head = LogitsHead(vocab_parallel_logits, Vocab(None, tp_group))
+    head = Head(Logits(vocab_parallel_logits, Vocab(None, tp_group)))
     columns = head.shard.start, head.shard.start + head.shard.width
     if (vocab_start_index, vocab_end_index) != columns:
         raise ValueError(

@@ -6,7 +6,8 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_count, check_integer, check_shape
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.logits_head import LogitsHead
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.logits import Logits
 
 
 def calculate_log_probs_and_entropy(
@@ -31,7 +32,7 @@ def calculate_log_probs_and_entropy(
     """
     check_count("chunk_size", chunk_size, minimum=-1)
     vocab = Vocab(None, tp_group)
-    head = LogitsHead(logits, vocab)
+    head = Head(Logits(logits, vocab))
     if len(head.shape) != 1:
         raise ValueError(f"logits must have shape (tokens, columns on this rank), got {tuple(logits.shape)}")
     if log_prob_keep_mask is None:
@@ -42,7 +43,7 @@ def calculate_log_probs_and_entropy(
         check_shape("tokens", tokens, head.shape, logits.device)
         ids = torch.arange(head.shard.width, device=logits.device) + head.shard.start
         kept = torch.where(log_prob_keep_mask.bool() | (ids == tokens.long()[:, None]), logits, -torch.inf)
-        log_probs = LogitsHead(kept, vocab).token_log_probs(tokens).log_probs
+        log_probs = Head(Logits(kept, vocab)).token_log_probs(tokens).log_probs
         entropy = head.token_log_probs(tokens, entropy=True).entropy if with_entropy else None
     if entropy is not None and not with_entropy_grad:
         entropy = entropy.detach()

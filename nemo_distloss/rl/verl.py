@@ -5,8 +5,9 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_choice, check_float, check_integer
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.linear_head import LinearHead
-from nemo_distloss.vocab.plan import HeadOptions
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.fused import FusedLogits
+from nemo_distloss.vocab.head.plan import HeadOptions
 
 
 def linear_cross_entropy(
@@ -36,7 +37,7 @@ def linear_cross_entropy(
     vocab = Vocab(None, dist_process_group)
     options = HeadOptions(skip_ignored=False)  # verl's labels all count, so nothing is gained by waiting to look
     rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
-    head = LinearHead(rows, weight, None, vocab, options, partial_hidden_grad=True, wide_logits=True)
+    head = Head(FusedLogits(rows, weight, None, vocab, options, partial_hidden_grad=True, wide_logits=True))
     log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)
     assert entropy is not None
     if reduction == "none":

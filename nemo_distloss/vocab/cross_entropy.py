@@ -8,15 +8,16 @@ from nemo_distloss._numbers import as_divisor
 from nemo_distloss.distributed.collectives import scale_grad, sum_over
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
 from nemo_distloss.distributed.sequence import (
-    checked_boundaries,
+    checked_cu_seqlens,
     cp_grad_factor,
     local_positions,
     zigzag_multiple,
 )
-from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.linear_head import LinearHead
-from nemo_distloss.vocab.logits_head import LogitsHead
-from nemo_distloss.vocab.plan import HeadOptions, Schedule
+from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.fused import FusedLogits
+from nemo_distloss.vocab.head.logits import Logits
+from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
 
 
 def cross_entropy(
@@ -24,7 +25,7 @@ def cross_entropy(
     labels: Tensor,
     *,
     vocab: Vocab | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
@@ -52,7 +53,7 @@ def cross_entropy(
     Returns:
         The loss, the same on every rank: fp64 for fp64 logits, otherwise fp32.
     """
-    return LogitsHead(logits, vocab, overwrite_logits).cross_entropy(
+    return Head(Logits(logits, vocab, overwrite_logits)).cross_entropy(
         labels,
         ignore_index=ignore_index,
         reduction=reduction,
@@ -71,7 +72,7 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     sequence_parallel: bool = False,
     vocab: Vocab | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     reduction: str = "mean",
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
@@ -103,7 +104,7 @@ def linear_cross_entropy(
     The other arguments are those of :func:`cross_entropy`.
     """
     options = HeadOptions(schedule, chunk_size, skip_ignored)
-    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
+    head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.cross_entropy(
         labels,
         ignore_index=ignore_index,
@@ -124,7 +125,7 @@ def dist_cross_entropy(
     cp_grad: str = "sum",
     layout: str = "zigzag",
     cu_seqlens: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -143,13 +144,13 @@ def dist_cross_entropy(
             are; ``"mean"`` multiplies them by the group's size.
         layout: ``"zigzag"``, Megatron's, which splits each packed sequence on its own, or
             ``"contiguous"``, which splits the whole row.
-        cu_seqlens: The padded boundaries of packed sequences before any split; the batch is then 1.
+        cu_seqlens: The padded cu_seqlens of packed sequences before any split; the batch is then 1.
             Nothing is predicted across a boundary.
         token_weights: Aligned with ``labels``, and shifted with them.
 
     The other arguments are those of :func:`cross_entropy`.
     """
-    head = LogitsHead(logits, vocab, overwrite_logits)
+    head = Head(Logits(logits, vocab, overwrite_logits))
     if logits.dim() != 3:
         raise ValueError(f"logits must be (batch, positions, vocabulary), got {tuple(logits.shape)}")
     group = resolve(cp_group, "cp")
@@ -161,7 +162,7 @@ def dist_cross_entropy(
     has_next = torch.arange(length, device=logits.device) < length - 1
     if cu_seqlens is not None:
         multiple = zigzag_multiple(ranks) if layout == "zigzag" else 1
-        cu_seqlens = checked_boundaries(cu_seqlens, batch, length, multiple).to(logits.device)
+        cu_seqlens = checked_cu_seqlens(cu_seqlens, batch, length, multiple).to(logits.device)
         has_next = has_next.index_fill(0, (cu_seqlens[1:] - 1) % length, False) if length else has_next
     targets = labels.long().roll(-1, 1)
     weights = (has_next & (targets != ignore_index)).to(head.dtype)

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from nemo_distloss.vocab.geometry import Vocab
-from nemo_distloss.vocab.linear_head import LinearHead
-from nemo_distloss.vocab.logits_head import LogitsHead
-from nemo_distloss.vocab.plan import HeadOptions, Schedule
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.fused import FusedLogits
+from nemo_distloss.vocab.head.logits import Logits
+from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
 
 
 def divergence(
@@ -34,7 +35,7 @@ def divergence(
         reduction: ``"none"``, ``"sum"``, or the ``"mean"`` over the tokens that count.
         vocab: As in :func:`cross_entropy`.
     """
-    return LogitsHead(logits, vocab).divergence(
+    return Head(Logits(logits, vocab)).divergence(
         teacher_logits, kind=kind, beta=beta, temperature=temperature, mask=mask, reduction=reduction
     )
 
@@ -64,14 +65,16 @@ def linear_divergence(
     takes four matrix products, and a chunk of each model's logits.
     """
     options = HeadOptions(schedule, chunk_size, skip_ignored)
-    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
-    teacher = LinearHead(
-        teacher_hidden,
-        teacher_weight,
-        teacher_bias,
-        Vocab(None, head.shard.group),
-        options,
-        sequence_parallel=sequence_parallel,
-        name_prefix="teacher_",
+    head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
+    teacher = Head(
+        FusedLogits(
+            teacher_hidden,
+            teacher_weight,
+            teacher_bias,
+            Vocab(None, head.shard.group),
+            options,
+            sequence_parallel=sequence_parallel,
+            name_prefix="teacher_",
+        )
     )
     return head.divergence(teacher, kind=kind, beta=beta, temperature=temperature, mask=mask, reduction=reduction)

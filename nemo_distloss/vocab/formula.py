@@ -46,7 +46,7 @@ class CrossEntropy:
 
 def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tensor, *per_token: Tensor) -> Tensor:
     """A user's ``formula`` as a ``SumFormula``. It never sees a row that does not count, which may hold a NaN."""
-    index = _rows_that_count(counts)
+    index = _unmasked_rows(counts)
     seen = counts[index]
     nothing_counts = ~seen.any()
 
@@ -62,7 +62,7 @@ def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tens
     return losses.to(rows.log_prob.dtype).masked_fill(is_stand_in | nothing_counts, 0).sum()
 
 
-def _rows_that_count(counts: Tensor) -> Tensor:
+def _unmasked_rows(counts: Tensor) -> Tensor:
     """Their indices, rising. Where finding their number would be a wait, repeats stand in for the other rows."""
     if _is_free_to_read(counts) or not len(counts):
         return counts.nonzero()[:, 0]

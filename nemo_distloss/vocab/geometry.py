@@ -12,6 +12,8 @@ from nemo_distloss.kernels.interface import MAX_VOCABULARY
 
 _WRAP = 3 * 2**61  # its multiples lie far from the ends of int64, to which NaN and infinity convert
 
+IGNORE_INDEX = -100  # the label of a token that is in no loss, as in torch
+
 
 @dataclass(frozen=True)
 class Vocab:

@@ -9,11 +9,11 @@ from nemo_distloss.distributed.collectives import scale_grad
 from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.distributed.sequence import cp_grad_factor, local_offsets, sum_sequences
 from nemo_distloss.vocab.formula import TokenLogProbs
-from nemo_distloss.vocab.geometry import Vocab
+from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab
 from nemo_distloss.vocab.head import Head
-from nemo_distloss.vocab.linear_head import LinearHead
-from nemo_distloss.vocab.logits_head import LogitsHead
-from nemo_distloss.vocab.plan import HeadOptions, Schedule
+from nemo_distloss.vocab.head.fused import FusedLogits
+from nemo_distloss.vocab.head.logits import Logits
+from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
 from nemo_distloss.vocab.softmax import log_softmax
 
 
@@ -28,7 +28,7 @@ def token_log_probs(
     labels: Tensor,
     *,
     vocab: Vocab | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     temperature: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
@@ -39,7 +39,7 @@ def token_log_probs(
     The logits are soft-capped first, then divided by ``temperature``. The other arguments and the
     collectives are those of :func:`cross_entropy`.
     """
-    return LogitsHead(logits, vocab, overwrite_logits).token_log_probs(
+    return Head(Logits(logits, vocab, overwrite_logits)).token_log_probs(
         labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
     )
 
@@ -52,7 +52,7 @@ def linear_token_log_probs(
     bias: Tensor | None = None,
     sequence_parallel: bool = False,
     vocab: Vocab | None = None,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     temperature: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
@@ -62,7 +62,7 @@ def linear_token_log_probs(
 ) -> TokenLogProbs:
     """:func:`token_log_probs` through the fused head, which :func:`linear_cross_entropy` describes."""
     options = HeadOptions(schedule, chunk_size, skip_ignored)
-    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
+    head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.token_log_probs(
         labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
     )
@@ -82,7 +82,7 @@ def log_probs_at(
     Under TP each chunk of rows costs one all-gather of a few numbers a row, and one all-reduce of K. The other
     arguments are those of :func:`token_log_probs`.
     """
-    return LogitsHead(logits, vocab).log_probs_at(ids, temperature=temperature, softcap=softcap)
+    return Head(Logits(logits, vocab)).log_probs_at(ids, temperature=temperature, softcap=softcap)
 
 
 def linear_log_probs_at(
@@ -101,7 +101,7 @@ def linear_log_probs_at(
 ) -> Tensor:
     """:func:`log_probs_at` through the fused head, which :func:`linear_cross_entropy` describes."""
     options = HeadOptions(schedule, chunk_size, skip_ignored)
-    head = LinearHead(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel)
+    head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.log_probs_at(ids, temperature=temperature, softcap=softcap)
 
 
@@ -110,7 +110,7 @@ def vocab_parallel_log_softmax(logits: Tensor, *, vocab: Vocab | None = None) ->
 
     One all-gather forward and one all-reduce backward.
     """
-    return log_softmax(logits, LogitsHead(logits, vocab).shard)
+    return log_softmax(logits, Head(Logits(logits, vocab)).shard)
 
 
 def _sequence_log_probs(
@@ -137,7 +137,7 @@ def _sequence_log_probs(
 def compute_log_probs(
     logits: Tensor,
     labels: Tensor,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     per_token: bool = False,
     *,
     vocab: Vocab | None = None,
@@ -156,7 +156,7 @@ def compute_log_probs(
         logits: ``[batch, positions on this rank, columns on this rank]``.
         labels: ``[batch, positions on this rank]``. They are not shifted.
         per_token: Also return this rank's log-probability at each position.
-        cu_seqlens: The padded boundaries of packed sequences before any split; the batch is then 1, and
+        cu_seqlens: The padded cu_seqlens of packed sequences before any split; the batch is then 1, and
             there is one result for each packed sequence. Under CP each has its own zigzag.
         cp_group: The ranks that share each sequence.
         cp_grad: What the trainer does with parameter gradients over CP. ``"sum"`` leaves ours as they
@@ -164,7 +164,7 @@ def compute_log_probs(
 
     The other arguments are those of :func:`token_log_probs`.
     """
-    head = LogitsHead(logits, vocab, overwrite_logits)
+    head = Head(Logits(logits, vocab, overwrite_logits))
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     return _sequence_log_probs(head, labels, per_token, cu_seqlens, cp_group, cp_grad, **options)
 
@@ -173,7 +173,7 @@ def linear_compute_log_probs(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
-    ignore_index: int = -100,
+    ignore_index: int = IGNORE_INDEX,
     per_token: bool = False,
     *,
     vocab: Vocab | None = None,
@@ -192,14 +192,16 @@ def linear_compute_log_probs(
 
     ``hidden`` is ``[batch, positions, H]``, so here ``sequence_parallel`` splits dimension 1.
     """
-    head = LinearHead(
-        hidden,
-        weight,
-        bias,
-        vocab,
-        HeadOptions(schedule, chunk_size, skip_ignored),
-        sequence_dim=1 if sequence_parallel else 0,
-        sequence_parallel=sequence_parallel,
+    head = Head(
+        FusedLogits(
+            hidden,
+            weight,
+            bias,
+            vocab,
+            HeadOptions(schedule, chunk_size, skip_ignored),
+            sequence_dim=1 if sequence_parallel else 0,
+            sequence_parallel=sequence_parallel,
+        )
     )
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
     return _sequence_log_probs(head, labels, per_token, cu_seqlens, cp_group, cp_grad, **options)

@@ -211,6 +211,6 @@ def test_a_full_disk_is_named_and_damages_nothing(megatron_ranks, capsys):
 
 @pytest.mark.parametrize("name", ["_check_trainer", "check_fused"])
 def test_a_bug_keeps_its_traceback_though_it_is_a_value_error(monkeypatch, name):
-    monkeypatch.setattr(f"nemo_distloss.runs.validate.{name}", lambda *_: int("a bug"))
+    monkeypatch.setattr(f"nemo_distloss.runs.config.validate.{name}", lambda *_: int("a bug"))
     with pytest.raises(ValueError, match=r"^invalid literal"):
         main(["train", "--print-config"])

@@ -12,8 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nemo_distloss.data import text
-from nemo_distloss.data.files import data_files
+from nemo_distloss.data.files import text
+from nemo_distloss.data.files.paths import data_files
 from nemo_distloss.data.module import BertData, PreferenceData, SupervisedData, TextData, Tokenizer, TripletData
 from tests.data.test_rendering import TOOLS, call, turns
 

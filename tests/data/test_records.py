@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from nemo_distloss.data import records as module
-from nemo_distloss.data import text
-from nemo_distloss.data.records import records
+from nemo_distloss.data.files import json_records as module
+from nemo_distloss.data.files import text
+from nemo_distloss.data.files.json_records import records
 
 CLEAN = '{"text": "café"}\n{"text": "b\\nc"}\n'
 

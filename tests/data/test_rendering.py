@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import transformers
 
-from nemo_distloss.data import long_text
 from nemo_distloss.data.module import PreferenceData, SupervisedData, TextData, Tokenizer
-from nemo_distloss.data.tokenizer import bytes_to_unicode
+from nemo_distloss.data.tokens import long_text
+from nemo_distloss.data.tokens.tokenizer import bytes_to_unicode
 from tests.data.marking import TEMPLATE, marking
 from tests.data.test_modules import module
 

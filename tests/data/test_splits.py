@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from nemo_distloss.data.files import has_validation_split, held_out_paths, training_paths
+from nemo_distloss.data.files.paths import has_validation_split, held_out_paths, training_paths
 
 
 def make(names):

@@ -10,8 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nemo_distloss.kernels import triton_divergence, triton_experts, triton_kernel, triton_summary
 from nemo_distloss.kernels.interface import DIVERGENCES, PairSpec, RowSpec, stat_dtype
+from nemo_distloss.kernels.triton import divergence as triton_divergence
+from nemo_distloss.kernels.triton import experts as triton_experts
+from nemo_distloss.kernels.triton import kernel as triton_kernel
+from nemo_distloss.kernels.triton import summary as triton_summary
 
 
 class CompileOnly:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nemo_distloss as dl
-from nemo_distloss.kernels.cpu_build import library_path
+from nemo_distloss.kernels.cpu.build import library_path
 
 PROGRAM = """
 import torch, nemo_distloss as dl

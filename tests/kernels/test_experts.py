@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from nemo_distloss.kernels import small_products
-from nemo_distloss.kernels.activation import activate, activate_backward
-from nemo_distloss.kernels.rows import RowSums, gather_sum, take_rows
+from nemo_distloss.kernels.experts import small_gemms as small_products
+from nemo_distloss.kernels.experts.activation import activate, activate_backward
+from nemo_distloss.kernels.experts.rows import RowSums, gather_sum, take_rows
 from tests.dense import assert_near, leaf
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-6, torch.float64: 1e-13}

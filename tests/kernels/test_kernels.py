@@ -135,7 +135,7 @@ def test_argmax_is_the_first_of_the_largest_real_columns():
 
 def test_many_rows_walk_whole_and_repeat_exactly(monkeypatch, backend):
     if backend == "triton":
-        monkeypatch.setattr("nemo_distloss.kernels.triton_common._PROGRAMS", 1)  # so that five rows are many
+        monkeypatch.setattr("nemo_distloss.kernels.triton.common._PROGRAMS", 1)  # so that five rows are many
     logits, labels = leaf(torch.randn(5, 20000) + torch.linspace(0, 9, 20000)), torch.randint(20000, (5,))
     whole, runs = leaf(logits, torch.float64), []
     for _ in range(2):
@@ -210,7 +210,7 @@ KINDS = [{"kind": "forward_kl"}, {"kind": "reverse_kl"}, {"kind": "jsd", "beta":
 def assert_divergences_match(logits, teacher, kind, size=None, softcaps=(None, None)):
     mask, upstream, whole = torch.arange(len(logits)) != 1, torch.randn(len(logits)), leaf(logits, torch.float64)
     heads = dl.Head.from_logits(logits, vocab=dl.Vocab(size)), dl.Head.from_logits(teacher)
-    heads[0]._softcap, heads[1]._softcap = softcaps
+    heads[0].source.softcap, heads[1].source.softcap = softcaps
     options = {"temperature": 0.7, "mask": mask, "reduction": "none", **kind}
     actual = heads[0].divergence(heads[1], **options)
     real = [dense.transformed(x[:, :size], softcap=cap) for x, cap in zip((whole, teacher.double()), softcaps)]  # noqa: B905

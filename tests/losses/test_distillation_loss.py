@@ -95,7 +95,7 @@ def test_another_vocabulary_is_refused_under_tp(ranks):
 def top_k(logits, ids, log_probs, softcap=None):
     batch = {"labels": torch.zeros(1, len(logits)).long(), "loss_mask": torch.ones(1, len(logits))}
     head = dl.Head.from_logits(logits[None])
-    head._softcap = softcap
+    head.source.softcap = softcap
     return mean_of(DistillationLoss(), batch | {"teacher_ids": ids[None], "teacher_log_probs": log_probs[None]}, head)
 
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from nemo_distloss.losses import PreferenceLoss, ScoreHistogram, preference_losses
-from nemo_distloss.vocab.logits_head import LogitsHead
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.logits import Logits
 from tests.dense import assert_near, leaf
 
 
@@ -139,7 +140,7 @@ def test_a_pair_with_an_empty_answer_counts_nowhere():
     logits = leaf(torch.cat([torch.zeros(3, 2, 5), torch.full((1, 2, 5), math.nan)]))
     batch = {"labels": torch.zeros(4, 2).long(), "loss_mask": torch.tensor([[1, 1], [1, 0], [0, 0], [1, 1]])}
     loss = PreferenceLoss("cpo")
-    terms = loss.terms(batch, LogitsHead(logits))
+    terms = loss.terms(batch, Head(Logits(logits)))
     (terms["preference_loss"] + terms["chosen_nll"]).backward()
     assert loss.counts(batch)["preference_loss"] == 1
     assert not logits.grad[2:].any()

@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from nemo_distloss.losses import RankingLoss, hard_negative_losses, in_batch_losses, pool
+from nemo_distloss.losses import RankingLoss, hard_negative_losses, in_batch_losses
+from nemo_distloss.losses.ranking import pool
 from tests.costs import Costs
 from tests.dense import assert_near, leaf
 

@@ -18,9 +18,9 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from nemo_distloss import cpu
 from nemo_distloss.megatron import ForwardStep, moe_spec
+from nemo_distloss.megatron.stacks.model import RELEASE
 from nemo_distloss.megatron.weights import initialise
-from nemo_distloss.megatron.wrappers import RELEASE
-from nemo_distloss.models.layers import Attention, Norm
+from nemo_distloss.models.layers.local import Attention, Norm
 from tests import dense, dense_models
 from tests.parity import copies, gradients
 

@@ -30,7 +30,7 @@ from nemo_distloss import Head
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss, sequence_sums
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep
-from nemo_distloss.megatron.packing import as_one_row
+from nemo_distloss.megatron.batch.packing import as_one_row
 from tests.dense import assert_near
 from tests.parity import assert_exact, layout_id, whole
 

@@ -25,8 +25,8 @@ from megatron.core import parallel_state
 from nemo_distloss.losses import Field, MaskedTokenLoss
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep, Objective
-from nemo_distloss.megatron.batch import this_ranks_part
-from nemo_distloss.megatron.forward_step import _back_on_the_host
+from nemo_distloss.megatron.batch.slicing import this_ranks_part
+from nemo_distloss.megatron.batch.source import _back_on_the_host
 from tests import dense_models
 from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
 from tests.parity import assert_exact, copies, gradients, layout_id, whole

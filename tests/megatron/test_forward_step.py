@@ -17,7 +17,7 @@ from megatron.core import parallel_state
 from nemo_distloss.losses import MaskedTokenLoss, sequence_sums
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
-from nemo_distloss.megatron.batch import with_boundary_count
+from nemo_distloss.megatron.batch.slicing import with_cu_seqlens_argmin
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
 from tests.parity import copies, errors, gradients, layout_id
@@ -162,7 +162,7 @@ def packed_batch_as_the_loss_sees_it():
 
     run_schedule(ForwardStep(Watching(), num_microbatches=1), model, iter([whole]), 1, 1)
     assert seen == [whole["cu_seqlens"].tolist()]
-    on_device = with_boundary_count(MicroBatch({key: value.to("meta") for key, value in whole.items()}), whole)
+    on_device = with_cu_seqlens_argmin(MicroBatch({key: value.to("meta") for key, value in whole.items()}), whole)
     assert sequence_sums(on_device["loss_mask"], on_device).shape == (2,)
 
 

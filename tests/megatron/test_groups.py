@@ -25,7 +25,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep, Objective
-from nemo_distloss.megatron.moe import MegatronMoe
+from nemo_distloss.megatron.moe.layer import MegatronMoe
 from tests.parity import assert_exact, copies, gradients, layout_id
 
 

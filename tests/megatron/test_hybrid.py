@@ -23,7 +23,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.models.layers import Norm
+from nemo_distloss.models.layers.local import Norm
 from tests.megatron.test_batches import mean_over_sequences
 from tests.megatron.test_multi_token import MTP, depth_means
 from tests.parity import assert_exact

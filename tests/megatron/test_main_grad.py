@@ -14,7 +14,8 @@ from megatron.core import parallel_state
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, OptimizerConfig
 from megatron.core.tensor_parallel import layers
 
-from nemo_distloss.losses import MaskedTokenLoss
+from examples.focal_loss import focal
+from nemo_distloss.losses import HeadUse, Loss, MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep, FusedHead
 from nemo_distloss.megatron.batch import gpt_forward
 from tests import dense, dense_models
@@ -164,7 +165,7 @@ def unusual_backward_passes():
     (3 * loss).backward()
     assert_near(main_grad, 4 * expected)
 
-    with pytest.raises(ValueError, match=r"over the one foreseen, must be 1, got 0\.5"):
+    with pytest.raises(ValueError, match=r"was rescaled .* must be 1, got 0\.5"):
         (forward_by_hand(model, **CHUNK) / 2).backward()
 
 
@@ -187,7 +188,7 @@ def scaled_on_the_way(factor):
         return output, scaled
 
     reports = run_schedule(scaling_step, model, iter(batches), len(batches), 2)
-    assert step._head._forecasts.has_missed
+    assert step._head._scale_check.has_failed
     model.scale_gradients(torch.tensor(1 / factor))
     loss = step.objective.metrics(step.objective.reduce(reports))["loss"]
     return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
@@ -204,7 +205,7 @@ def scaled_only_later():
     output, loss_func = step(iter([text(8)]), model)
     loss_func(output)[0].backward()
     output, loss_func = step(iter([text(8)]), model)
-    with pytest.raises(ValueError, match="over the one foreseen, must be 1, got 2"):
+    with pytest.raises(ValueError, match=r"was rescaled .* must be 1, got 2"):
         (2 * loss_func(output)[0]).backward()
 
 
@@ -296,3 +297,71 @@ def after_autograd_grad(head, of_weight, tied):
 @pytest.mark.parametrize(("of_weight", "tied"), [(False, False), (True, False), (True, True)])
 def test_autograd_grad_returns_the_gradient_and_leaves_main_grad_alone(megatron_ranks, head, of_weight, tied):
     assert max(errors(megatron_ranks(1, after_autograd_grad, head, of_weight, tied), token_mean)) < 1e-5
+
+
+class Focal(Loss):
+    head_use = HeadUse("focal")
+
+    def counts(self, batch):
+        return {"focal": batch["loss_mask"].sum()}
+
+    def terms(self, batch, output):
+        return {"focal": output.sum_over_tokens(focal, batch["labels"].masked_fill(batch["loss_mask"] == 0, -100)).loss}
+
+
+class Undeclared(Focal):
+    def terms(self, batch, output):
+        return super().terms(batch, output)
+
+
+class Rescaling(Focal):
+    """It breaks its promise about the term."""
+
+    head_use = HeadUse("focal")
+
+    def terms(self, batch, output):
+        return {"focal": 2 * super().terms(batch, output)["focal"]}
+
+    def weight(self, term):
+        return 0.5
+
+
+def dense_focal(weights):
+    batch = text(8)
+    logits = dense_models.llama(weights, batch["tokens"])[0][..., :VOCABULARY]
+    losses = dense.cross_entropy(logits, batch["labels"], reduction="none")
+    return ((1 - (-losses).exp()) ** 2 * losses)[batch["loss_mask"]].mean()
+
+
+@pytest.mark.parametrize("loss", [Focal(), Undeclared(), Rescaling()], ids=lambda loss: type(loss).__name__)
+def test_a_users_loss_is_exact_whatever_it_declares(megatron_ranks, loss):
+    assert max(errors(megatron_ranks(2, two_steps, {"chunk_size": 4}, loss, 8.0), dense_focal)) < 1e-5
+
+
+def added_during_forward(loss):
+    core, model = gpt_in_ddp()
+    forward_by_hand(model, loss=loss, **CHUNK)
+    was_added = bool(core.output_layer.weight.main_grad.any())
+    model.zero_grad_buffer()
+    return was_added
+
+
+def test_a_users_loss_gets_the_fast_path_by_declaring_it_beside_its_terms(megatron_ranks):
+    losses = MaskedTokenLoss(), Focal(), Undeclared(), Doubled()
+    assert [megatron_ranks(1, added_during_forward, loss)[0] for loss in losses] == [True, True, False, False]
+
+
+def breaking_a_promise(use, message):
+    loss = Focal()
+    loss.head_use = use
+    with pytest.raises(ValueError, match=message):
+        forward_by_hand(gpt_in_ddp()[1], loss=loss)
+
+
+def no_tokens(batch):
+    return 0 * batch["loss_mask"]
+
+
+def test_a_wrong_head_use_raises(megatron_ranks):
+    megatron_ranks(1, breaking_a_promise, HeadUse("focl"), "head_use names the term 'focl'")
+    megatron_ranks(1, breaking_a_promise, HeadUse(weights=no_tokens), "head_use.* had 0 unmasked tokens")

@@ -1,7 +1,7 @@
 """Our layer beside Megatron's own: on the same weights, and through each other's checkpoints."""
 
 import inspect
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,10 +102,6 @@ def test_muon_is_refused(megatron_ranks):
     megatron_ranks(1, under_muon)
 
 
-def generate_state_dict(model, optimizer):
-    return optimizer.sharded_state_dict(model.sharded_state_dict())
-
-
 def saved_by_megatrons_loop():
     """Adam's first moment after one step is a fixed share of the gradient, here a number for each weight."""
     core, model = gpt_in_ddp(**EXPERTS, bf16=True, params_dtype=torch.bfloat16)
@@ -114,7 +110,7 @@ def saved_by_megatrons_loop():
     for weight in core.parameters():
         weight.main_grad.fill_(weight.dim() + weight.element_size())
     adam.step()
-    state = FunctionType(generate_state_dict.__code__, {"__name__": "megatron.training.checkpointing"})(core, adam)
+    state = adam.sharded_state_dict(core.sharded_state_dict())
     moments = [each for each in nested_values(state) if ".exp_avg." in getattr(each, "key", "")]
     for name, shape, expected in [("router.weight", (4, 16), 0.6), ("output_layer.weight", (48, 16), 0.4)]:
         moment = next(each.data for each in moments if each.key.endswith(name))

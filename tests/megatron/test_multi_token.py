@@ -23,7 +23,7 @@ from tests.megatron.harness import (
 
 # isort: split
 from nemo_distloss.losses import DistillationLoss, PolicyLoss, PreferenceLoss
-from nemo_distloss.losses.multi_token import later_targets
+from nemo_distloss.losses.tokens.multi_token import later_targets
 from nemo_distloss.megatron import ForwardStep, FusedHead, Objective
 from tests import dense, dense_models
 from tests.parity import assert_exact, layout_id, whole

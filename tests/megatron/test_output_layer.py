@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from tests.megatron.harness import (
+    LENGTH,
     VOCABULARY,
     dense_mean,
     gpt,
@@ -26,7 +27,6 @@ from tests.megatron.harness import (
 # isort: split
 from nemo_distloss.megatron import ForwardStep, FusedHead
 from nemo_distloss.megatron.weights import initialise
-from nemo_distloss.vocab.linear_head import LinearHead
 from tests import dense
 from tests.dense import assert_near, leaf
 from tests.parity import assert_exact
@@ -40,22 +40,15 @@ def call(model, batch, **options):
 def seen_during_forward():
     core, model = gpt_in_ddp()
     seen = []
-
-    def look(*_):
-        seen.append((set(vars(core)), set(vars(core.output_layer)), len(core._forward_pre_hooks)))
-
-    core.decoder.register_forward_pre_hook(look)
+    core.decoder.register_forward_pre_hook(lambda *_: seen.append({*vars(core), *vars(core.output_layer)}))
     call(model, text(2))
-    run_schedule(ForwardStep(fused_head=True, num_microbatches=1), model, iter([text(2)]), 1, 2)
     with FusedHead(fused=True).on(model):
-        assert isinstance(call(model, text(2)), LinearHead)
+        assert call(model, text(2)).hidden.shape == (2, LENGTH, 16)
         assert model(text(2)["tokens"], text(2)["position_ids"], None).shape[-1] == 48
         with pytest.raises(ValueError, match="given labels and an output_processor"):
             call(model, text(2), output_processor=print)
-    plain, stepping, inside, _ = seen
-    added = {"modules_with_is_first_microbatch"}  # by Megatron's schedule
-    assert (stepping[0] - added, *stepping[1:]) == plain
-    assert (inside[0] - added, inside[1]) == plain[:2]
+    assert seen[1] - seen[0] == {"forward"}
+    assert "forward" not in vars(core.output_layer)
 
 
 @since(18)
@@ -63,12 +56,39 @@ def test_the_head_goes_in_as_the_output_processor(megatron_ranks):
     megatron_ranks(1, seen_during_forward)
 
 
+def attributes_after_steps(**settings):
+    core, model = gpt_in_ddp(**settings)
+    owners = [*model.modules(), *model.parameters(), core.config]
+
+    def callables():
+        return [{name: value for name, value in vars(each).items() if callable(value)} for each in owners]
+
+    def hooks():
+        return [len(each._forward_hooks) + len(each._forward_pre_hooks) for each in model.modules()]
+
+    before = callables(), hooks()
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=2, schedule="chunk", chunk_size=4)
+    for trains in (True, False):
+        model.train(trains)
+        run_schedule(step, model, iter(micro_batches(text(4))), 2, 2, forward_only=not trains)
+        assert (callables(), hooks()) == before
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"mtp_num_layers": 1, "mtp_loss_scaling_factor": 0.3}, {"num_moe_experts": 4}], ids=str
+)
+def test_nothing_stays_replaced_after_a_step(megatron_ranks, settings):
+    megatron_ranks(1, attributes_after_steps, **settings)
+
+
 def past_the_hooks(model, batch):
     return model.module.forward(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
 
 
 def test_a_direct_call_of_forward_still_gives_a_head(megatron_ranks):
-    results = megatron_ranks(1, trained_on, micro_batches(text(4)), step={"forward": past_the_hooks})
+    results = megatron_ranks(
+        1, trained_on, micro_batches(text(4)), step={"forward": past_the_hooks, "fused_head": True}
+    )
     assert_exact(results, lambda weights: dense_mean(weights, sequences_of(text(4))))
 
 
@@ -83,7 +103,7 @@ class Strict(torch.nn.Module):
 
 def in_a_strict_wrapper():
     output, _ = ForwardStep(num_microbatches=1)(iter([text(2)]), Strict(gpt(start())))
-    assert isinstance(output, LinearHead)
+    assert output.hidden.shape == (2, LENGTH, 16)
 
 
 def test_a_wrapper_need_not_pass_the_processor_on(megatron_ranks):
@@ -107,7 +127,7 @@ def with_fp32_logits(options):
     with FusedHead(VOCABULARY, True, **options).on(core):
         head = call(core, batch)
     loss = head.cross_entropy(batch["labels"])
-    hidden, weight = leaf(head.hidden, torch.float64), leaf(head.weight, torch.float64)
+    hidden, weight = leaf(head.hidden, torch.float64), leaf(head.source.weight, torch.float64)
     expected = dense.cross_entropy((hidden @ weight.T)[..., :VOCABULARY], batch["labels"])
     assert loss.item() == pytest.approx(expected.item(), 1e-6)
     grads = torch.autograd.grad(loss, [head.hidden, head.weight]), torch.autograd.grad(expected, [hidden, weight])
@@ -132,7 +152,7 @@ def marked_as_fsdp():
         outputs = []
         core.register_forward_hook(lambda *arguments, outputs=outputs: outputs.append(arguments[-1]))
         with FusedHead().on(model):
-            assert call(model, text(2)).logits is outputs[0]  # which is where FSDP hooks its backward pass
+            assert call(model, text(2)).source.logits is outputs[0]  # which is where FSDP hooks its backward pass
 
 
 def test_fsdp_is_found_where_it_is_set(megatron_ranks):

@@ -9,7 +9,7 @@ import torch
 from nemo_distloss.moe import ExpertBias, Experts, ModuleExperts, MoeLayer, TopKRouter
 from nemo_distloss.moe.dispatch import Work
 from nemo_distloss.moe.grouped import GroupedProducts, SeparateProducts, grouped
-from nemo_distloss.moe.seating import seat
+from nemo_distloss.moe.permutation import sort_by_expert
 from tests import dense_models
 from tests.costs import Costs
 from tests.dense import assert_near, leaf
@@ -23,7 +23,7 @@ class LeavesNans(GroupedProducts):
 
     def multiply(self, rows, stacked):
         result = super().multiply(rows, stacked)
-        result[self.seating.ends[-1] :] = math.nan
+        result[self.permutation.ends[-1] :] = math.nan
         return result
 
 
@@ -32,7 +32,7 @@ class LeavesNans(GroupedProducts):
     ("products", "dtype", "tolerance"),
     [
         (SeparateProducts, torch.float64, 1e-12),
-        pytest.param(lambda seating: LeavesNans(seating, True), torch.bfloat16, 0.02, marks=needs_grouped_mm),
+        pytest.param(lambda permutation: LeavesNans(permutation, True), torch.bfloat16, 0.02, marks=needs_grouped_mm),
     ],
     ids=["separate", "grouped"],
 )
@@ -49,8 +49,8 @@ def test_against_a_loop_over_tokens(monkeypatch, halves, products, dtype, tolera
         sum((w * dense_models.mlp(x, fc1[e], fc2[e]) for e, w in zip(chosen, ws, strict=True) if e < 3), 0 * x)
         for x, chosen, ws in zip(tokens, experts.tolist(), weights, strict=True)
     ]
-    seating = seat(experts, 3)
-    output = grouped(Work(*inputs[:2], seating), *inputs[2:], products(seating))
+    permutation = sort_by_expert(experts, 3)
+    output = grouped(Work(*inputs[:2], permutation), *inputs[2:], products(permutation))
     assert_near(output, torch.stack(rows), tolerance)
     expected = torch.autograd.grad(torch.stack(rows), whole, upstream.double())
     for actual, wanted in zip(torch.autograd.grad(output, inputs, upstream), expected, strict=True):

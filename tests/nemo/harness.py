@@ -18,9 +18,9 @@ from torch.utils.data import default_collate
 from nemo_distloss.cli.world import leave_world
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.distributed.loopback import reserved_port
+from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.weights import fill
-from nemo_distloss.megatron.wrappers import language_model
-from nemo_distloss.models.specs import gpt_layers
+from nemo_distloss.models.layers.specs import gpt_layers
 from tests.parity import copies, gradients
 
 VOCABULARY, LENGTH, SAMPLES = 37, 16, 8
@@ -37,9 +37,6 @@ def hand_world_to_lightning():
     rank, size = dist.get_rank(), dist.get_world_size()
     leave_world()
     destroy_num_microbatches_calculator()
-    for kind in (llm.GPTModel, *llm.GPTModel.__subclasses__()):
-        if "__getattr__" in vars(kind):  # NeMo leaves this on the class, where it sends a subclass round in circles
-            del kind.__getattr__
     os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]))
     return size
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from nemo_distloss import DistLoss, DPOLossReduction
 from nemo_distloss.data.module import PreferenceData
-from nemo_distloss.data.preference import Sample
+from nemo_distloss.data.samples.preference import Sample
 from nemo_distloss.megatron.batch import gpt_forward
-from nemo_distloss.models.specs import moe_layers
+from nemo_distloss.models.layers.specs import moe_layers
 from nemo_distloss.nemo.step import data_step
 from tests import dense_models
 from tests.nemo.harness import VOCABULARY, run

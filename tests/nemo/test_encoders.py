@@ -18,9 +18,9 @@ from torch.utils.data import default_collate
 import nemo_distloss as dl
 from nemo_distloss import cpu
 from nemo_distloss.megatron import FusedHead
-from nemo_distloss.models.encoder import EncoderConfig, EncoderModel
-from nemo_distloss.models.layers import Norm
-from nemo_distloss.models.specs import encoder_block, gpt_layers
+from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.layers.local import Norm
+from nemo_distloss.models.layers.specs import encoder_block, gpt_layers
 from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.reductions import counterpart
 from tests import dense, dense_models
@@ -190,6 +190,7 @@ class EmbeddingModel(llm.LlamaEmbeddingModel):
 
 def test_nemos_embedding_model_is_counted_and_keeps_its_keys(megatron_ranks):
     """It switches post_process off on the last stage."""
+    megatron_ranks.restart()  # NeMo cannot train it in a process that has trained a GPTModel
     settings = {"transformer_layer_spec": bidirectional_layers, "apply_rope_fusion": False, "num_hard_negatives": 1}
     model = partial(llama, EmbeddingModel, llm.Llama32EmbeddingConfig1B, bias_activation_fusion=False, **settings)
     (result,) = run(megatron_ranks, {}, own_loss, model, triplets(), collate=with_masked_negatives)

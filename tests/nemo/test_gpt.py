@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear
-from nemo.collections import llm
 from nemo.collections.common.parts.utils import extend_instance
 from nemo.collections.llm.gpt.model.base import local_layer_spec
 from nemo.collections.llm.gpt.model.gemma2 import Gemma2OutputLayer
@@ -18,8 +17,9 @@ from torch.utils.data import default_collate
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, MaskedTokenLossReduction
 from nemo_distloss.losses import Field, Loss, MaskedTokenLoss
-from nemo_distloss.megatron.wrappers import language_model
-from nemo_distloss.models.lora import LoRA
+from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.models.layers.base import GptSubclass
+from nemo_distloss.models.layers.lora import LoRA
 from tests import dense, dense_models
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
 from tests.parity import assert_exact, errors, layout_id, whole
@@ -115,7 +115,7 @@ def test_validation_is_exact_with_a_partial_last_batch(megatron_ranks, layout):
     assert [result.logged["val_loss"] for result in results] == pytest.approx([expected] * 2, 1e-6)
 
 
-class OwnLossModel(llm.GPTModel):
+class OwnLossModel(GptSubclass):
     average = "token"
 
     @property
@@ -144,7 +144,7 @@ def test_a_reduction_is_exact_without_the_callback(megatron_ranks, layout, model
     assert_exact(run(megatron_ranks, layout, list, model=model), token_mean)
 
 
-class ForgetfulModel(llm.GPTModel):
+class ForgetfulModel(GptSubclass):
     """It never holds its reduction, so nothing can be learnt of that before a step."""
 
     @property
@@ -166,7 +166,7 @@ def test_a_reduction_that_cannot_count_needs_equal_counts(megatron_ranks):
     assert_exact(megatron_ranks(2, forgetful, samples), partial(token_mean, samples=samples))
 
 
-class TestedModel(llm.GPTModel):
+class TestedModel(GptSubclass):
     __test__ = False
 
     def test_step(self, batch, *_):
@@ -200,7 +200,7 @@ class CappedLayer(ColumnParallelLinear):
         return 2 * torch.tanh(logits / 2), bias
 
 
-class CappedModel(llm.GPTModel):
+class CappedModel(GptSubclass):
     def configure_model(self, vp_stage=None):
         super().configure_model(vp_stage)
         language_model(self).output_layer.__class__ = CappedLayer
@@ -222,7 +222,7 @@ def test_a_subclassed_output_layer_works_from_logits(megatron_ranks):
     assert_exact(results, partial(token_mean, softcap=2.0))
 
 
-class GemmaModel(llm.GPTModel):
+class GemmaModel(GptSubclass):
     def configure_model(self, vp_stage=None):
         super().configure_model(vp_stage)
         self.config.final_logit_softcapping = 2.0

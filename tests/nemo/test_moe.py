@@ -7,8 +7,8 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from nemo.collections.llm import DeepSeekModel, DeepSeekV3Config
 from torch.utils.data import default_collate
 
-from nemo_distloss.megatron.wrappers import language_model
-from nemo_distloss.models.specs import moe_layers
+from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.models.layers.specs import moe_layers
 from tests import dense_models
 from tests.dense import assert_near
 from tests.nemo.harness import llama, run, text_samples

@@ -12,9 +12,10 @@ import pytest
 from nemo_distloss import _console, stored
 from nemo_distloss.cli.eval import eval_rank
 from nemo_distloss.cli.train import train_rank
-from nemo_distloss.runs.config import load
-from nemo_distloss.runs.evaluation_config import evaluated
-from nemo_distloss.runs.validate import world_size
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import load
+from nemo_distloss.runs.config.evaluation import evaluated
+from nemo_distloss.runs.config.layout import world_size
 from tests.nemo.harness import hand_world_to_lightning
 
 SMALL = "model.num_layers=2 model.hidden_size=32 model.ffn_hidden_size=32"
@@ -45,12 +46,12 @@ def train(ranks, out_dir, overrides="", refused=None, says=False, quick=QUICK):
     """The run's metrics, or with `says` what it printed."""
     sizes = "" if "model.source" in overrides else SMALL
     overrides = [*f"{sizes} {quick} {overrides}".split(), f"out_dir={out_dir}"]
-    printed = ranks(world_size(load(overrides)), _on_rank, train_rank, (overrides, None), refused)[0]
+    printed = ranks(world_size(load(recipes(), overrides)), _on_rank, train_rank, (overrides, None), refused)[0]
     return printed if refused or says else lines(f"{out_dir}/metrics.jsonl")
 
 
 def evaluate(ranks, run, overrides="", which=None, refused=None):
-    subject = evaluated(str(run), which, overrides.split())
+    subject = evaluated(recipes(), str(run), which, overrides.split())
     arguments = str(subject.checkpoint), overrides.split()
     return ranks(world_size(subject.config), _on_rank, eval_rank, arguments, refused)[0]
 

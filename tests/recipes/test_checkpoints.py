@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.models.vetting import check_index
-from nemo_distloss.runs.checkpoints import step_of, surplus_checkpoints
+from nemo_distloss.models.checkpoint.vetting import check_index
+from nemo_distloss.runs.store.checkpoints import step_of, surplus_checkpoints
 from tests.recipes.harness import assert_same_run, evaluate, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from nemo_distloss import configs
-from nemo_distloss.runs.config import as_yaml, keys_of, load, schema_of
-from nemo_distloss.runs.recipe import recipes
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import as_yaml, keys_of, load, schema_of
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ from nemo_distloss.runs.recipe import recipes
         ("recipe=sft data.path=README.md data.format=text", "data.format, for recipe=sft, must be one of"),
         ("data.validation_path=README.md data.validation_fraction=0.1", "validation_fraction cannot be set with it"),
         ("data.path=README.md data.validation_path=README.md", "leaves nothing to train on"),
-        ("model.lora.rank=4", "model.lora is for recipe=dpo and recipe=sft, got recipe=gpt"),
+        ("model.lora.rank=4", "model.lora is for fine-tuning, .* recipe=gpt takes none"),
         ("recipe=sft model.lora.alpha=4", "model.lora needs model.lora.rank"),
         ("recipe=sft model.lora.rank=3 parallel.tp=2", "model.lora.rank = 3 must be a multiple of parallel.tp"),
         ("recipe=sft model.lora.rank=4 model.lora.targets=[q_proj]", "must be one of 'linear_qkv', .* got 'q_proj'"),
@@ -73,18 +73,18 @@ from nemo_distloss.runs.recipe import recipes
 def test_what_cannot_run_is_refused_by_its_keys(overrides, message):
     Path("README.md").write_text("Some text.")
     with pytest.raises(ValueError, match=message):
-        load(overrides.split())
+        load(recipes(), overrides.split())
 
 
 @pytest.mark.parametrize("recipe", recipes())
 def test_a_printed_config_loads_again(tmp_path, recipe):
-    config = load([f"recipe={recipe}", "parallel.tp=2"])
+    config = load(recipes(), [f"recipe={recipe}", "parallel.tp=2"])
     (tmp_path / "run.yaml").write_text(as_yaml(config))
-    assert as_yaml(load([], tmp_path / "run.yaml")) == as_yaml(config)
+    assert as_yaml(load(recipes(), [], tmp_path / "run.yaml")) == as_yaml(config)
 
 
 def test_a_tilde_is_the_home_folder():
-    assert load(["out_dir=~/run"]).out_dir == str(Path.home() / "run")
+    assert load(recipes(), ["out_dir=~/run"]).out_dir == str(Path.home() / "run")
 
 
 def test_every_preset_loads():
@@ -99,14 +99,16 @@ def test_every_preset_loads():
     }
     for file in Path(configs.__file__).parent.glob("*/*.yaml"):
         source = ["model.source=gpt2"] * (file.stem == "pretrained")
-        assert load([f"recipe={recipes.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]).out_dir
+        assert load(
+            recipes(), [f"recipe={recipes.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]
+        ).out_dir
 
 
 def test_a_users_hydra_file(tmp_path):
     text = "defaults:\r\n  - config\r\n  - override /model: llama3_8b\r\n  - _self_\r\n\r\n"
     text += "Trainer:\r\n  LR: 1e-4\r\n  max_steps: 7\r\nout_dir: résumé\r\n"
     (tmp_path / "run.yaml").write_bytes(text.encode("utf-8-sig"))
-    config = load(["trainer.max_steps=9"], tmp_path / "run.yaml")
+    config = load(recipes(), ["trainer.max_steps=9"], tmp_path / "run.yaml")
     assert (config.model.num_layers, config.trainer.lr, config.trainer.max_steps, config.out_dir) == (
         32,
         1e-4,
@@ -129,18 +131,18 @@ def test_a_users_hydra_file(tmp_path):
 def test_a_bad_file_is_named_by_its_line(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
-        load([], tmp_path / "run.yaml")
+        load(recipes(), [], tmp_path / "run.yaml")
 
 
 def from_yaml(tmp_path, text):
     (tmp_path / "run.yaml").write_text(text)
-    return load(file=tmp_path / "run.yaml")
+    return load(recipes(), file=tmp_path / "run.yaml")
 
 
 @pytest.mark.parametrize("text", ["1.10", "007", "1e3", "1_000", "true", "2026-13-45", "0x1F", "nan", "1:30"])
 def test_text_stays_text(tmp_path, text):
     for config in (
-        load([f"out_dir={text}", f"data.cache_dir={text}"]),
+        load(recipes(), [f"out_dir={text}", f"data.cache_dir={text}"]),
         from_yaml(tmp_path, f"out_dir: {text}\ndata:\n  cache_dir: {text}"),
     ):
         assert config.out_dir == config.data.cache_dir == text
@@ -148,7 +150,11 @@ def test_text_stays_text(tmp_path, text):
 
 def test_a_key_left_empty_keeps_its_default(tmp_path):
     text = "defaults:\nrecipe:\nout_dir:\nparallel:\nmodel:\n  num_layers:\n  lora:\ntrainer:\n  lr:\n"
-    assert as_yaml(from_yaml(tmp_path, text)) == as_yaml(load())
+    assert as_yaml(from_yaml(tmp_path, text)) == as_yaml(
+        load(
+            recipes(),
+        )
+    )
     assert from_yaml(tmp_path, "defaults:\n  - trainer: large\ntrainer:\n  min_lr:\n").trainer.min_lr is None
     assert from_yaml(tmp_path, "model:\n  source: some/model\ntrainer:\n  lr:\n").trainer.lr == 2e-5
 
@@ -158,7 +164,7 @@ def test_a_key_left_empty_keeps_its_default(tmp_path):
     [("gpt", "moe.capacity_factor"), ("gpt", "family"), ("moe", "moe"), ("sft", "lora.rank"), ("sft", "lora.alpha")],
 )
 def test_an_empty_key_neither_makes_nor_removes_a_group(tmp_path, recipe, key):
-    assert from_yaml(tmp_path, f"recipe: {recipe}\nmodel.{key}:\n").model == load([f"recipe={recipe}"]).model
+    assert from_yaml(tmp_path, f"recipe: {recipe}\nmodel.{key}:\n").model == load(recipes(), [f"recipe={recipe}"]).model
 
 
 @pytest.mark.parametrize("text", ["a: " + "[" * 5000 + "]" * 5000, "{a: " * 5000 + "}" * 5000, "a: &a {b: *a}"])
@@ -185,7 +191,7 @@ def test_aliases_of_aliases_are_refused(tmp_path, level):
     ],
 )
 def test_the_balance_loss_is_the_one_that_was_asked_for(overrides, expected):
-    moe = load(["recipe=moe", *overrides.split()]).model.moe
+    moe = load(recipes(), ["recipe=moe", *overrides.split()]).model.moe
     assert (moe.capacity_factor, moe.aux_loss, moe.seq_aux_loss) == expected
 
 
@@ -193,19 +199,19 @@ def test_the_balance_loss_is_the_one_that_was_asked_for(overrides, expected):
 def test_no_number_may_be_nan_or_negative(recipe):
     numbers = [
         key
-        for key, kinds in keys_of(schema_of(recipe, load([f"recipe={recipe}"]).loss.name)).items()
+        for key, kinds in keys_of(schema_of(recipes(), recipe, load(recipes(), [f"recipe={recipe}"]).loss.name)).items()
         if {int, float} & set(kinds)
     ]
     group = "" if recipe == "moe" else "loss."
     for key in (key for key in numbers if key.startswith(group) and "lora" not in key and key != "loss.gamma"):
         for value in ("nan", "-1"):
             with pytest.raises(ValueError, match=key.rpartition(".")[2]):
-                load([f"recipe={recipe}", f"{key}={value}"])
+                load(recipes(), [f"recipe={recipe}", f"{key}={value}"])
 
 
 def test_the_interleaved_pipeline_that_would_deadlock_is_refused():
     layout = ["parallel.pp=2", "parallel.vp=2", "model.num_layers=4", "data.global_batch_size=8"]
     with pytest.raises(ValueError, match="needs at least 4 micro-batches"):
-        load(["recipe=sft", *layout, "data.micro_batch_size=4"])
-    assert load(["recipe=sft", *layout, "data.micro_batch_size=2"]).parallel.vp == 2
-    assert load(["recipe=gpt", *layout, "data.micro_batch_size=4"]).parallel.vp == 2
+        load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=4"])
+    assert load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=2"]).parallel.vp == 2
+    assert load(recipes(), ["recipe=gpt", *layout, "data.micro_batch_size=4"]).parallel.vp == 2

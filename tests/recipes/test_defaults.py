@@ -10,7 +10,7 @@ import transformers
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from nemo_distloss.cli.main import main
-from nemo_distloss.runs.evaluation_config import found_again
+from nemo_distloss.runs.config.evaluation import found_again
 from tests.data.marking import save_tokenizer
 from tests.recipes.harness import assert_same_run, evaluate, lines, train
 

@@ -12,9 +12,10 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from nemo_distloss.cli.main import main
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import RankingLoss
-from nemo_distloss.models.embedder import Embedder, read_embedder
-from nemo_distloss.runs.config import load
-from nemo_distloss.runs.source import hub_source
+from nemo_distloss.models.hub.embedder import Embedder, read_embedder
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import load
+from nemo_distloss.runs.config.source import hub_source
 from tests.dense import assert_near
 from tests.recipes.harness import assert_same_run, evaluate, lines, train
 from tests.recipes.test_hub import tiny
@@ -158,7 +159,7 @@ def with_files(saved, tmp_path, files, keys=""):
     folder = shutil.copytree(saved, tmp_path / "source")
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    config = load(["recipe=embedding", f"model.source={folder}", f"out_dir={tmp_path}/run", *keys.split()])
+    config = load(recipes(), ["recipe=embedding", f"model.source={folder}", f"out_dir={tmp_path}/run", *keys.split()])
     return Embedder.of(hub_source(config).settings["embedder"])
 
 
@@ -201,7 +202,7 @@ def test_older_spellings(saved, tmp_path, config, expected):
 @pytest.mark.parametrize("text", ["query: ", "${x}, [a] ", "???", "1.10", "{a: b}", "", "It's\n"])
 def test_a_prompt_stays_text(tmp_path, text):
     (tmp_path / "run.yaml").write_text(f"recipe: embedding\nmodel:\n  query_prompt: {json.dumps(text)}\n")
-    assert load(file=tmp_path / "run.yaml").model.query_prompt == text
-    assert load(["recipe=embedding", f"model.query_prompt={text}"]).model.query_prompt == text
+    assert load(recipes(), file=tmp_path / "run.yaml").model.query_prompt == text
+    assert load(recipes(), ["recipe=embedding", f"model.query_prompt={text}"]).model.query_prompt == text
     for quoted in ("model.query_prompt='find: '", "model={query_prompt:'find: '}"):
-        assert load(["recipe=embedding", quoted]).model.query_prompt == "find: "
+        assert load(recipes(), ["recipe=embedding", quoted]).model.query_prompt == "find: "

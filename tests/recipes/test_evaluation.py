@@ -11,7 +11,8 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.runs.evaluation_config import evaluated
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.evaluation import evaluated
 from tests.recipes.harness import evaluate, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -104,7 +105,7 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
 
     data = f"data.path={tmp_path}/corpus.bin"
     train(megatron_ranks, tmp_path / "all", f"{data} data.tokenizer=bytes data.validation_fraction=0")
-    assert evaluated(str(tmp_path / "all"), None, [data]).config.data.max_validation_samples is None
+    assert evaluated(recipes(), str(tmp_path / "all"), None, [data]).config.data.max_validation_samples is None
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "bert", "dpo"])

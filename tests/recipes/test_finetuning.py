@@ -9,8 +9,9 @@ import torch
 import transformers
 
 from nemo_distloss.cli.main import main
-from nemo_distloss.models.checkpoint import read_checkpoint
-from nemo_distloss.runs.config import load
+from nemo_distloss.models.checkpoint.weights import read_checkpoint
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import load
 from tests.data.marking import save_tokenizer
 from tests.data.test_rendering import turns
 from tests.dense import assert_near
@@ -168,7 +169,7 @@ def test_a_run_that_cannot_be_exported_says_so_at_its_start(megatron_ranks, tmp_
     ],
 )
 def test_a_pretrained_source_gets_a_rate_for_its_recipe(tmp_path, overrides, rates):
-    trainer = load([*overrides.split(), "model.source=any", f"out_dir={tmp_path}"]).trainer
+    trainer = load(recipes(), [*overrides.split(), "model.source=any", f"out_dir={tmp_path}"]).trainer
     assert (trainer.lr, trainer.min_lr) == pytest.approx(rates)
 
 

@@ -16,10 +16,11 @@ from sentence_transformers import SentenceTransformer
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.models.checkpoint import read_checkpoint
-from nemo_distloss.models.load import Weights
+from nemo_distloss.models.checkpoint.weights import read_checkpoint
+from nemo_distloss.models.hub.load import Weights
+from nemo_distloss.recipes import recipes
 from nemo_distloss.recipes.factories import build
-from nemo_distloss.runs.config import load
+from nemo_distloss.runs.config.compose import load
 from tests import dense_models
 from tests.dense import assert_near
 from tests.recipes.harness import assert_same_run, train
@@ -98,7 +99,7 @@ def test_in_and_out_again(megatron_ranks, tmp_path, family, layout):
 def test_dpo_starts_from_a_nemo_checkpoint(megatron_ranks, tmp_path):
     train(megatron_ranks, tmp_path / "gpt", "parallel.tp=2 parallel.pp=2 trainer.lr=0.02")
     with pytest.raises(ValueError, match=r"words has \d+ tokens, and .* has embeddings for 512"):
-        build(load(["recipe=dpo", f"model.source={tmp_path}/gpt", "data.tokenizer=words"]))
+        build(load(recipes(), ["recipe=dpo", f"model.source={tmp_path}/gpt", "data.tokenizer=words"]))
     rows = train(megatron_ranks, tmp_path / "dpo", f"{pairs_file(tmp_path)} model.source={tmp_path}/gpt")
     assert rows[0]["loss"] == pytest.approx(math.log(2), 1e-6)
     assert main(["export", str(tmp_path / "gpt"), str(tmp_path / "out")]) == 0

@@ -13,9 +13,10 @@ import transformers
 
 from nemo_distloss.cli.main import main
 from nemo_distloss.cli.train import train_rank
-from nemo_distloss.data import preference, samples
-from nemo_distloss.models.load import Weights
-from nemo_distloss.runs.reference_file import read_reference
+from nemo_distloss.data.samples import base as samples
+from nemo_distloss.data.samples import preference
+from nemo_distloss.models.hub.load import Weights
+from nemo_distloss.runs.store.reference_file import read_reference
 from tests.data.templates import MISTRAL, QWEN_2_5
 from tests.dense import assert_near
 from tests.recipes.harness import QUICK, _on_rank, evaluate, lines, train

@@ -34,6 +34,12 @@ SHRUNK = (
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _new_processes(megatron_ranks):
+    """NeMo cannot train its own subclasses of GPTModel in a process that has trained a GPTModel."""
+    megatron_ranks.restart()
+
+
 def parsed(task, factory, words):
     return LazyEntrypoint(task, factory=factory, overwrites=words.split()).resolve()
 

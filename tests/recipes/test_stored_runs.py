@@ -13,7 +13,8 @@ from nemo.lightning import io
 from nemo_distloss import stored
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.runs.config import load
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import load
 from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, evaluate, lines, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -92,7 +93,9 @@ COMMANDS = {
 def test_a_stored_run_keeps_the_defaults_that_it_began_with(megatron_ranks, name, command):
     """A new run would have other lengths, splits, negatives or experts."""
     shutil.copytree(FIXTURES, ".", dirs_exist_ok=True)
-    assert load([*command.split(), f"out_dir={name}"]).trainer.max_steps == (50 if "embedding" in name else 100)
+    assert load(recipes(), [*command.split(), f"out_dir={name}"]).trainer.max_steps == (
+        50 if "embedding" in name else 100
+    )
     validated = lines(f"{name}/validation.jsonl")[-1]["val_loss"]
     assert evaluate(megatron_ranks, name)["val_loss"] == pytest.approx(validated, 1e-4)
     for steps in (3, 4):
@@ -142,7 +145,7 @@ def test_a_stored_run_exports(tmp_path, recipe, architecture):
 OTHER_RELEASED_NAMES = (
     "cpu.layers.Attention cpu.layers.Norm cpu.lora.LoRA cpu.specs.gpt_block losses.bert.BertLoss "
     "losses.dpo.PreferenceLoss losses.masked_token.MaskedTokenLoss losses.retrieval.RankingLoss "
-    "losses.preference.preference_losses losses.ranking.in_batch_losses megatron.moe.MegatronMoe "
+    "megatron.moe.MegatronMoe "
     "nemo.reductions.HardNegativeRankingLoss nemo.reductions.LossReduction recipes.runtime.folder.Resume "
     "recipes.runtime.folder.RunFolder recipes.runtime.folder.RunRecord"
 )

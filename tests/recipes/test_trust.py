@@ -17,10 +17,10 @@ from examples.focal_loss import FocalLoss
 from nemo_distloss import _console
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.models.context import Call, Name, Opaque
-from nemo_distloss.models.load import Weights
-from nemo_distloss.models.rebuild import rebuild
-from nemo_distloss.models.vetting import check_entries, check_index
+from nemo_distloss.models.checkpoint.context import Call, Name, Opaque
+from nemo_distloss.models.checkpoint.rebuild import rebuild
+from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
+from nemo_distloss.models.hub.load import Weights
 from nemo_distloss.recipes.factories import distloss_gpt
 from tests.nemo.harness import hand_world_to_lightning
 from tests.recipes.harness import QUICK, SMALL, evaluate, lines, train
@@ -100,7 +100,7 @@ def test_files_that_nemo_would_follow_are_refused(checkpoint):
         Name("subprocess", "Popen"),
         Name("torch", "load"),
         Name("torch.nn.functional", "handle_torch_function"),
-        Name("nemo_distloss.runs.lock", "os.mkdir"),
+        Name("nemo_distloss.runs.store.lock", "os.mkdir"),
         Name("nemo_distloss.stored", "RunFolder"),
         Name("megatron.core.transformer.spec_utils", "ModuleSpec"),
         Name("nemo.collections.common.tokenizers", "AutoTokenizer"),

@@ -16,9 +16,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
+from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.weights import pieces
-from nemo_distloss.megatron.wrappers import language_model
-from nemo_distloss.models.layers import Norm
+from nemo_distloss.models.layers.local import Norm
 from tests.parity import assert_exact, whole
 
 EOD, STEPS, GLOBAL_BATCH = VOCABULARY - 1, 3, 8

@@ -24,8 +24,8 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.megatron import ForwardStep, instances, model_log_probs
-from nemo_distloss.megatron.wrappers import language_model
+from nemo_distloss.megatron import ForwardStep, model_log_probs
+from nemo_distloss.megatron.stacks.model import language_model
 from tests.parity import layout_id, whole
 
 LLAMA = {
@@ -112,7 +112,6 @@ def without_a_size_in_the_config(model, _):
     """As with Bridge's model builders, whose model holds a plain ``TransformerConfig``."""
     core = language_model(model[0])
     trained = model_log_probs(model, [text(2)])
-    del instances._kept[core]
     core.config = copy.copy(core.config)
     core.config.vocab_size = None
     torch.testing.assert_close(model_log_probs(model, [text(2)]), trained)
@@ -270,6 +269,6 @@ def test_a_nan_stops_the_run(megatron_ranks, corpus):
     megatron_ranks(1, failing, RuntimeError, "found NaN in local forward loss", Corpus(paths=corpus), factor=torch.nan)
 
 
-def test_log_probs_find_the_vocabulary_in_the_running_loop(megatron_ranks, corpus):
+def test_log_probs_have_the_vocabulary_of_the_loops_step(megatron_ranks, corpus):
     (result,) = megatron_ranks(1, train, Corpus(paths=corpus), then=without_a_size_in_the_config)
     assert result.then > VOCABULARY

@@ -38,7 +38,7 @@ from megatron.training.global_vars import get_train_state, set_run_config
 
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep
-from nemo_distloss.megatron.loops import Loop, running_loop
+from nemo_distloss.megatron.stacks.loops import Loop, running_loop
 from tests.parity import whole
 
 FLAGS = f"""

@@ -8,11 +8,11 @@ import tokenizers
 import torch
 import transformers
 
-from nemo_distloss.data.tokenizer import TextTokenizer, bytes_to_unicode
+from nemo_distloss.data.tokens.tokenizer import TextTokenizer, bytes_to_unicode
+from nemo_distloss.models.export.tokenizer import save_tokenizer
 from nemo_distloss.models.family import loadable_families
-from nemo_distloss.models.load import Weights
-from nemo_distloss.models.tokenizer_export import save_tokenizer
-from nemo_distloss.models.tokenizer_files import open_tokenizer
+from nemo_distloss.models.hub.load import Weights
+from nemo_distloss.models.hub.tokenizer_files import open_tokenizer
 from tests.data import marking
 
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nemo_distloss as dl
 from nemo_distloss.kernels import ops
-from nemo_distloss.vocab import plan
+from nemo_distloss.vocab.head import plan
 from tests import dense
 from tests.costs import Costs
 from tests.dense import assert_near, leaf

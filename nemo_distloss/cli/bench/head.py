@@ -12,7 +12,8 @@ import nemo_distloss as dl
 from nemo_distloss.cli.bench.measure import Case, with_gradients
 from nemo_distloss.cli.bench.softmax import OURS, Loss, installed, megatron_losses, plain_cross_entropy
 from nemo_distloss.vocab.formula import TokenLogProbs
-from nemo_distloss.vocab.plan import Schedule
+from nemo_distloss.vocab.geometry import IGNORE_INDEX
+from nemo_distloss.vocab.head.plan import Schedule
 
 Shape: TypeAlias = tuple[int, int, int]  # tokens, hidden size, vocabulary
 
@@ -91,7 +92,7 @@ def linear_cross_entropy(device: torch.device, shrink: int, shape: Shape | None 
 def linear_cross_entropy_ignored(device: torch.device, shrink: int) -> Case:
     inputs = Inputs(device, shrink)
     rows = len(inputs.labels)
-    sparse = inputs.labels.masked_fill(torch.randperm(rows, device=device) < 0.85 * rows, -100)
+    sparse = inputs.labels.masked_fill(torch.randperm(rows, device=device) < 0.85 * rows, IGNORE_INDEX)
     case = inputs.case("linear_cross_entropy with 85% ignored", {OURS: partial(dl.linear_cross_entropy, labels=sparse)})
     dense = partial(dl.linear_cross_entropy, labels=inputs.labels)
     case.floors["the same with none ignored"] = with_gradients(dense, inputs.hidden, inputs.weight)

@@ -14,7 +14,8 @@ import torch
 from nemo_distloss.cli.bench.measure import peak_memory, reuse_freed_memory
 from nemo_distloss.losses import RankingLoss
 from nemo_distloss.nemo import DistLoss
-from nemo_distloss.runs.config import load
+from nemo_distloss.recipes import recipes
+from nemo_distloss.runs.config.compose import load
 
 _VOCABULARY = 50257
 _UNTIMED_STEPS = 6
@@ -61,7 +62,7 @@ class _BothPools(_TakingTurns):
 
 def _recipe(overrides: str, rounds: int) -> run.Partial:
     steps = f"trainer.max_steps={_UNTIMED_STEPS + 2 * rounds}"
-    return build(load([*overrides.split(), steps, "data.validation_fraction=0"]))
+    return build(load(recipes(), [*overrides.split(), steps, "data.validation_fraction=0"]))
 
 
 def _race(recipe: run.Partial, turns: type[_TakingTurns], names: tuple[str, str], title: str) -> dict[str, Any]:

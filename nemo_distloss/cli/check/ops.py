@@ -12,6 +12,7 @@ import nemo_distloss as dl
 from nemo_distloss import losses, moe
 from nemo_distloss.cli.check.layout import Layout, Row, error
 from nemo_distloss.distributed.collectives import all_reduce, sum_over
+from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
 SIZE, WIDTH = 5003, 32  # an odd vocabulary, longer than a kernel's block
 LIMITS = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
@@ -44,7 +45,7 @@ class Problems:
         self.columns = slice(self.tp.rank() * pitch, (self.tp.rank() + 1) * pitch)
         lengths = [2 * layout.cp * layout.tp * n for n in (1, 3, 2)]
         self.sequences = torch.arange(sum(lengths), device=device).split(lengths)
-        self.boundaries = torch.tensor([0, *lengths], device=device).cumsum(0)
+        self.cu_seqlens = torch.tensor([0, *lengths], device=device).cumsum(0)
         pieces = [self.cp.rank(), -1 - self.cp.rank()]
         self.positions = torch.cat([s.view(2 * layout.cp, -1)[pieces].flatten() for s in self.sequences])
         self.labels = (self.draw(1, sum(lengths)).abs() * 1e4).long() % SIZE
@@ -64,7 +65,7 @@ class Problems:
         return Row(label, error([ours], [plain]), gradient, LIMITS[inputs[0].dtype])
 
     def _token_formulas(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        z, counts = 9 * (logits[..., :SIZE] / 9).tanh(), self.labels != -100
+        z, counts = 9 * (logits[..., :SIZE] / 9).tanh(), self.labels != IGNORE_INDEX
         loss = (
             F.cross_entropy(z[0], self.labels[0], label_smoothing=0.1) + 0.01 * z.logsumexp(-1)[counts].square().mean()
         )
@@ -111,7 +112,7 @@ class Problems:
 
     def sequences_over_cp(self) -> Iterator[Row]:
         labels, positions = self.labels, self.positions
-        options: Any = {"vocab": self.vocab, "cp_group": self.cp, "cu_seqlens": self.boundaries}
+        options: Any = {"vocab": self.vocab, "cp_group": self.cp, "cu_seqlens": self.cu_seqlens}
         whole = leaves([self.draw(1, labels.shape[1], self.padded)], torch.float64)
         ours, logits = leaves([whole[0][:, positions, self.columns]], torch.float32), whole[0][0, :, :SIZE]
         sides: tuple[Any, Any, Any] = ours, whole, lambda grad: [grad[:, positions, self.columns]]

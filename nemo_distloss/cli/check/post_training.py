@@ -14,6 +14,7 @@ from nemo_distloss.distributed.collectives import all_reduce, sum_over
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import DistillationLoss, Loss, PolicyLoss
 from nemo_distloss.losses.batch import MicroBatch
+from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
 _TEMPERATURE = 1.3
 _BETAS = {"forward_kl": 0.5, "reverse_kl": 0.5, "jsd": 0.3}
@@ -39,7 +40,7 @@ def _divergences(logits: Tensor, teacher_logits: Tensor, kind: str) -> Tensor:
 
 def _from_logits(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
     columns = problems.columns
-    mask = problems.labels[0] != -100
+    mask = problems.labels[0] != IGNORE_INDEX
     logits, teacher = 2 * problems.draw(2, len(mask), problems.padded)
     whole = leaves([logits], torch.float64)
     ours = leaves([logits[:, columns]], dtype)
@@ -54,7 +55,7 @@ def _from_logits(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
 
 
 def _from_hidden_states(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
-    mask = problems.labels[0] != -100
+    mask = problems.labels[0] != IGNORE_INDEX
     hidden, teacher_hidden = problems.draw(2, len(mask), WIDTH)
     weight, teacher_weight = problems.draw(2, problems.padded, WIDTH) / 4
 
@@ -82,7 +83,7 @@ class _PackedBatch:
 
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
-        self.mask = problems.labels[0] != -100
+        self.mask = problems.labels[0] != IGNORE_INDEX
         self.whole = leaves([problems.draw(len(self.mask), problems.padded)], torch.float64)
         self.sequences = [tokens[self.mask[tokens]] for tokens in problems.sequences]
 
@@ -94,7 +95,7 @@ class _PackedBatch:
         problems = self.problems
         fields = fields | {"labels": problems.labels[0], "loss_mask": self.mask}
         sliced = {key: values[None, problems.positions] for key, values in fields.items()}
-        batch = MicroBatch(sliced | {"cu_seqlens": problems.boundaries}, Groups.find(problems))
+        batch = MicroBatch(sliced | {"cu_seqlens": problems.cu_seqlens}, Groups.find(problems))
         ours = leaves(self._cut(*self.whole), torch.float32)
         terms = loss.terms(batch, dl.Head.from_logits(ours[0], vocab=problems.vocab))
         (term,) = filter(loss.weight, terms)

@@ -32,10 +32,11 @@ from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import FusedHead
-from nemo_distloss.megatron.batch import gpt_forward, this_ranks_part
-from nemo_distloss.megatron.uncounted import EqualCounts
+from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.megatron.batch.slicing import this_ranks_part
+from nemo_distloss.megatron.step.uncounted import EqualCounts
 from nemo_distloss.megatron.weights import initialise, pieces
-from nemo_distloss.models.specs import gpt_block
+from nemo_distloss.models.layers.specs import gpt_block
 from nemo_distloss.nemo.reductions import Reduction, counterpart
 
 _LIMIT = 1e-4

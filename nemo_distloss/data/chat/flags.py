@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from nemo_distloss.data.record import Record, shown
+from nemo_distloss.data.files.record import Record, shown
 
 #: The flags of a message, each with the value that has its turn scored.
 FLAGS = {

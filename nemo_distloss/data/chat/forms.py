@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_distloss.data.chat.messages import REASONING_KEYS, Conversation, Message, as_function, with_functions
 from nemo_distloss.data.chat.template import END_THINK, THINK, CallForm, ChatTemplate
-from nemo_distloss.data.record import shown
+from nemo_distloss.data.files.record import shown
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 

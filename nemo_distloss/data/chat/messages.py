@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nemo_distloss.data.chat.flags import FLAGS
-from nemo_distloss.data.record import Record, folded, shown
-from nemo_distloss.data.text import normalised
+from nemo_distloss.data.files.record import Record, folded, shown
+from nemo_distloss.data.files.text import normalised
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None

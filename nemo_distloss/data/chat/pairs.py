@@ -12,7 +12,7 @@ from nemo_distloss.data.chat.messages import (
     with_system,
 )
 from nemo_distloss.data.chat.render import Renderer, shared_length
-from nemo_distloss.data.record import Record
+from nemo_distloss.data.files.record import Record
 
 _ANSWERS = ("chosen", "rejected")
 

@@ -9,9 +9,9 @@ import numpy as np
 from nemo_distloss.data.chat.messages import Conversation
 from nemo_distloss.data.chat.template import ChatTemplate
 from nemo_distloss.data.chat.texts import Span, texts_of
-from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.long_text import tokens_of
-from nemo_distloss.data.tokenizer import TextTokenizer
+from nemo_distloss.data.tokens.findings import Findings
+from nemo_distloss.data.tokens.long_text import tokens_of
+from nemo_distloss.data.tokens.tokenizer import TextTokenizer
 
 
 class Rendered(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from nemo_distloss.data.chat.messages import REASONING_KEYS, Message, Tools
-from nemo_distloss.data.findings import Findings
-from nemo_distloss.data.tokenizer import TextTokenizer
+from nemo_distloss.data.tokens.findings import Findings
+from nemo_distloss.data.tokens.tokenizer import TextTokenizer
 
 _PLAIN_NOTE = "The tokenizer has no chat template, so messages are written as 'User: ...' and 'Assistant: ...'."
 _PLAIN_TEMPLATE = (

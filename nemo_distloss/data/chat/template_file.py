@@ -6,7 +6,7 @@ import re
 from jinja2 import TemplateSyntaxError
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from nemo_distloss.data.text import blocks, existing_file
+from nemo_distloss.data.files.text import blocks, existing_file
 
 
 def read_chat_template(name: str) -> str:

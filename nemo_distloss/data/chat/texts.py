@@ -9,7 +9,7 @@ from nemo_distloss.data.chat.messages import Conversation, Message
 from nemo_distloss.data.chat.presence import check_prompts
 from nemo_distloss.data.chat.template import END_THINK, TEMPLATE_ERRORS, ChatTemplate
 from nemo_distloss.data.chat.turns import Turn, reasoning_of, turn_of
-from nemo_distloss.data.findings import Findings
+from nemo_distloss.data.tokens.findings import Findings
 
 Span = tuple[int, int]  # of characters
 _ANCHOR = "39157028464391"

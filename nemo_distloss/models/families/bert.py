@@ -1,7 +1,7 @@
 """BERT without heads, as the encoder of an embedding model."""
 
-from nemo_distloss.models.embedder import Embedder
 from nemo_distloss.models.family import CLASSIC, COMMON, Family, links_of
+from nemo_distloss.models.hub.embedder import Embedder
 from nemo_distloss.models.translations import Settings
 
 

@@ -1,0 +1,1 @@
+"""Each recipe's samples. Nothing here imports NeMo."""

@@ -1,0 +1,1 @@
+"""The C++ kernels, which are compiled on first use."""

@@ -1,0 +1,99 @@
+"""The DPO family as a ``Loss`` on batches of pairs."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._checks import check_range, check_shape
+from nemo_distloss._storable import storable
+from nemo_distloss.losses.averaging import counted_only, token_weights
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, real_samples, required
+from nemo_distloss.losses.loss import HeadUse, Loss, check_mtp_weight
+from nemo_distloss.losses.preference.formulas import FORMULAS, Settings, scores
+from nemo_distloss.losses.sequences import per_token, sequence_sums
+from nemo_distloss.losses.tokens.masked_token import weighted
+from nemo_distloss.vocab.head import Head
+
+_PER_PAIR = ("preference_loss", "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+
+
+def answer_log_probs(batch: Batch, output: Head | Tensor) -> Tensor:
+    """Each sequence's summed log-prob over the tokens that ``loss_mask`` selects."""
+    weights = token_weights(batch)
+    if isinstance(output, Head):
+        labels = counted_only(batch, weights)
+        log_probs = output.token_log_probs(labels).log_probs
+    else:  # the model ran its own cross-entropy
+        log_probs = -output
+    # Rewards are small differences of large sums, so those are kept in fp64.
+    return sequence_sums(weighted(log_probs, weights).double(), batch)
+
+
+@storable
+@dataclass
+class PreferenceLoss(Loss):
+    """The mean of ``preference_losses`` over pairs, plus an NLL term that is a mean over chosen tokens.
+
+    A batch holds whole pairs, as rows or packed: chosen, then rejected, pair after pair. Its
+    ``ref_log_probs`` are the reference model's sums in the same order. A pair with an empty answer does
+    not count. ``nll_weight=None`` means 1 for ``orpo`` and ``cpo``, and 0 otherwise. ``mtp_weight`` is that of the
+    cross-entropy of a model's multi-token prediction, which imitates the rejected answers too.
+    """
+
+    kind: str = "sigmoid"
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    gamma: float = 0.0
+    nll_weight: float | None = None
+    mtp_weight: float | None = 0.0
+
+    batch_fields: ClassVar = {"ref_log_probs": Field("sequence")}
+    batch_keys = ("labels", "loss_mask", "cu_seqlens", "sample_mask", *batch_fields)
+    head_use = HeadUse()
+
+    def __post_init__(self) -> None:
+        self._settings()
+        check_mtp_weight(self)
+        check_range("nll_weight", self.weight("chosen_nll"), 0)
+
+    def _settings(self) -> Settings:
+        return Settings(self.kind, self.beta, self.label_smoothing, self.gamma)
+
+    @property
+    def needs_reference(self) -> bool:
+        return FORMULAS[self.kind].reference
+
+    def _pairs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The answers' lengths ``[pairs, 2]``, and which pairs count."""
+        lengths = sequence_sums(token_weights(batch), batch)
+        if len(lengths) % 2:
+            raise ValueError(f"a micro-batch must hold whole pairs, got {len(lengths)} sequences")
+        lengths = lengths.view(-1, 2)
+        return lengths, (lengths > 0).all(1) & real_samples(batch, len(lengths), lengths.device)
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        lengths, counted = self._pairs(batch)
+        return dict.fromkeys(_PER_PAIR, counted.sum()) | {"chosen_nll": (lengths[:, 0] * counted).sum()}
+
+    def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
+        lengths, counted = self._pairs(batch)
+        mask = required(batch, "loss_mask")
+        batch = MicroBatch.of(batch).updated({"loss_mask": mask * per_token(counted.repeat_interleave(2), mask, batch)})
+        log_probs = answer_log_probs(batch, output)
+        reference = None
+        if self.needs_reference:
+            reference = required(batch, "ref_log_probs").flatten()
+            check_shape("ref_log_probs", reference, tuple(log_probs.shape), log_probs.device)
+        values = scores(self.kind, log_probs, reference, lengths.flatten()).view(-1, 2)
+        chosen, rejected = torch.where(counted[:, None], values, -1).unbind(1)
+        losses = FORMULAS[self.kind].losses(chosen, rejected, self._settings())
+        rewards = self.beta * chosen, self.beta * rejected, self.beta * (chosen - rejected), chosen > rejected
+        per_pair = dict(zip(_PER_PAIR, (losses, *rewards), strict=True), chosen_nll=-log_probs[::2])
+        return {term: torch.where(counted, value, 0).sum() for term, value in per_pair.items()}
+
+    def weight(self, term: str) -> float:
+        if term == "chosen_nll":
+            return FORMULAS[self.kind].nll_weight if self.nll_weight is None else self.nll_weight
+        return float(term == "preference_loss")

@@ -1,0 +1,1 @@
+"""The cross-entropy losses of language models."""

@@ -1,0 +1,1 @@
+"""Puts our head on a Megatron model."""

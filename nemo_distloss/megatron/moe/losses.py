@@ -1,0 +1,141 @@
+"""Joins an MoE layer's auxiliary losses to the step's objective, and tells Megatron's log of them."""
+
+from typing import NamedTuple
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from nemo_distloss.distributed.collectives import all_reduce, sum_over
+from nemo_distloss.distributed.groups import Groups, rank_in, size_of
+from nemo_distloss.megatron.moe.settings import loss_weights
+from nemo_distloss.megatron.stacks.model import MODELS_TAKE_PADDING, RELEASE
+from nemo_distloss.moe.balance import sequence_balance
+from nemo_distloss.moe.layer import MoeOutput
+from nemo_distloss.moe.router import Routing
+
+# From 0.16 the schedule itself multiplies auxiliary losses by CP, to undo DDP's average over it.
+_SCHEDULE_UNDOES_CP = RELEASE >= (0, 16)
+_LOGGED_AS = {"aux_loss": "load_balancing_loss", "seq_aux_loss": "seq_load_balancing_loss", "z_loss": "z_loss"}
+
+
+class Sequences(NamedTuple):
+    """Those of a micro-batch, whose rows are the data's samples. A packed row has several."""
+
+    of_token: Tensor  # [positions * batch], on this rank
+    row: Tensor  # [sequences]
+    rows: int
+
+
+class AuxiliaryLosses:
+    """The step's objective is the mean over its micro-batches of these losses, after Megatron's own scaling."""
+
+    def __init__(self, config: TransformerConfig, groups: Groups, balance_over_dp: bool, is_mtp_layer: bool) -> None:
+        self.config = config
+        self.groups = groups
+        self.balance_over_dp = balance_over_dp
+        self.balance_group = groups.tp_dp_cp if balance_over_dp else groups.tp_cp
+        is_repeated = is_mtp_layer and getattr(config, "mtp_use_repeated_layer", False)
+        self.calls = config.mtp_num_layers if is_repeated else 1  # in each micro-batch
+
+    def _sequences(self, hidden: Tensor, packed: PackedSeqParams | None) -> Sequences:
+        positions, batch = hidden.shape[:2]
+        if getattr(packed, "local_cp_size", None) is not None:
+            raise ValueError("seq_aux_loss is not implemented under dynamic context parallelism")
+        if packed is None or packed.qkv_format != "thd":
+            rows = torch.arange(batch, device=hidden.device)
+            return Sequences(rows.repeat(positions), rows, batch)
+        layouts = {getattr(self.config, f"{kind}_cp_layout", "zigzag") for kind in ("linear", "attention")}
+        if self.groups.cp is not None and layouts != {"zigzag"}:
+            raise ValueError("seq_aux_loss on packed sequences needs linear_cp_layout and attention_cp_layout 'zigzag'")
+        cu_seqlens = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+        cu_seqlens = cu_seqlens.long()
+        held = torch.arange(positions, device=hidden.device) + rank_in(self.groups.tp) * positions
+        of_token = torch.searchsorted(cu_seqlens[1:-1] // size_of(self.groups.cp), held, right=True)
+        row, rows_joined = getattr(packed, "joined_rows", (torch.zeros_like(cu_seqlens[1:]), 1))
+        return Sequences(of_token, row, rows_joined)
+
+    def _counts_real_tokens(self, padding: Tensor | None) -> bool:
+        """In per-token mode; otherwise Megatron divides by all positions."""
+        return MODELS_TAKE_PADDING and padding is not None
+
+    def _positions(self, hidden: Tensor, packed: PackedSeqParams | None) -> int:
+        """Of the micro-batch as the data gave it."""
+        held = hidden.shape[:-1].numel() * size_of(self.groups.tp) * size_of(self.groups.cp)
+        return getattr(packed, "positions_before_padding", None) or held
+
+    def _default_factor(self) -> int:
+        return 1 if _SCHEDULE_UNDOES_CP else size_of(self.groups.cp)
+
+    def _pool_factor(self, routing: Routing, positions: int, padding: Tensor | None) -> Tensor | int:
+        """Per-token mode divides by all the step's tokens, so there it is the pool's."""
+        dp = size_of(self.groups.dp) if self.balance_over_dp else 1
+        if not self.config.calculate_per_token_loss:
+            return dp * self._default_factor()
+        if self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1):  # where another rank may have a mask
+            tokens = routing.chosen.sum() // routing.choices.shape[1]
+            return all_reduce(tokens, self.balance_group)
+        return dp * positions
+
+    def _by_sequence(
+        self, routing: Routing, hidden: Tensor, padding: Tensor | None, packed: PackedSeqParams | None
+    ) -> tuple[Tensor, Tensor]:
+        """The mean over rows of the mean over each row's sequences, and the same as the schedule must get it."""
+        of_token, row, rows = self._sequences(hidden, packed)
+        parts, lengths = sequence_balance(routing, of_token, len(row), self.groups.tp_cp)
+
+        def in_its_row(counts: Tensor) -> Tensor:
+            return counts.new_zeros(rows).scatter_add_(0, row, counts)[row][of_token]
+
+        parts = parts / in_its_row((lengths > 0).long()).clamp(min=1)
+        mean = parts.sum() / rows
+        if not self.config.calculate_per_token_loss:
+            scaled = mean * self._default_factor()
+        elif self._counts_real_tokens(padding):
+            scaled = (parts * in_its_row(lengths)).sum()
+        else:
+            scaled = mean * self._positions(hidden, packed)
+        return sum_over(mean.detach(), self.groups.tp_cp), scaled
+
+    def __call__(
+        self,
+        result: MoeOutput,
+        routing: Routing,
+        hidden: Tensor,
+        padding: Tensor | None,
+        packed: PackedSeqParams | None,
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """Each loss as it is logged, and what to back-propagate, if anything."""
+        weights = loss_weights(self.config)
+        values = {"aux_loss": result.aux_loss, "z_loss": result.z_loss}
+        scaled = {}
+        if pooled := [name for name in values if name in weights]:
+            factor = self._pool_factor(routing, self._positions(hidden, packed), padding)
+            scaled = {name: factor * values[name] for name in pooled}
+        if "seq_aux_loss" in weights:
+            values["seq_aux_loss"], scaled["seq_aux_loss"] = self._by_sequence(routing, hidden, padding, packed)
+        # Megatron averages a repeated layer's balance losses over its calls, and adds up its z-losses.
+        terms = [weights[name] / (1 if name == "z_loss" else self.calls) * loss for name, loss in scaled.items()]
+        return {name: value.detach() for name, value in values.items()}, torch.stack(terms).sum() if terms else None
+
+    def log(self, values: dict[str, Tensor], layer_number: int) -> None:
+        """Each value is whole, so Megatron has only to average it over DP."""
+        depth = self.config.num_layers + (self.config.mtp_num_layers or 0)
+        for name in loss_weights(self.config):
+            _add_to_megatrons_log(_LOGGED_AS[name], values[name] / self.calls, layer_number, depth)
+
+
+def _add_to_megatrons_log(name: str, value: Tensor, layer_number: int, depth: int) -> None:
+    """Its table is the process's, and keeps the depth of the first model. A shallower one's entry makes way."""
+    if hasattr(moe_utils, "get_moe_metrics_tracker"):
+        tracker = moe_utils.get_moe_metrics_tracker()
+        if name in tracker.metrics and len(tracker.metrics[name].values) < depth:
+            del tracker.metrics[name]
+        tracker.record(name, value, layer_number, depth)
+    else:
+        entries = moe_utils.get_moe_layer_wise_logging_tracker()
+        if name in entries and len(entries[name]["values"]) < depth:
+            del entries[name]
+        moe_utils.save_to_aux_losses_tracker(name, value, layer_number, depth)

@@ -1,0 +1,1 @@
+"""Runs a step: its context, its counts, its loss and its reports."""

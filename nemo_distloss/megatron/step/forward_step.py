@@ -1,0 +1,201 @@
+"""A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.transformer import TransformerConfig
+from megatron.core.utils import get_model_config
+from torch import nn
+
+from nemo_distloss.losses.batch import Batch
+from nemo_distloss.losses.loss import Loss, looks_ahead
+from nemo_distloss.losses.tokens.masked_token import MaskedTokenLoss
+from nemo_distloss.megatron.batch.forward import gpt_forward
+from nemo_distloss.megatron.batch.packing import run_as_one_row
+from nemo_distloss.megatron.batch.source import BatchSource, IteratorSource, UserSource
+from nemo_distloss.megatron.head.fused_head import FusedHead
+from nemo_distloss.megatron.head.mtp import mtp_layers_of
+from nemo_distloss.megatron.stacks.instances import kept_on
+from nemo_distloss.megatron.stacks.loops import Loop, StockLoop, running_loop
+from nemo_distloss.megatron.stacks.model import groups_of, language_model
+from nemo_distloss.megatron.stacks.schedule import ScheduleWatch
+from nemo_distloss.megatron.stacks.settings import check_step_settings
+from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
+from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
+from nemo_distloss.megatron.step.logs import TrainingLog, ValidationLog
+from nemo_distloss.megatron.step.objective import Objective
+from nemo_distloss.megatron.step.prepare import PreparedStep, prepare_step
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.plan import Schedule
+
+if TYPE_CHECKING:
+    from megatron.bridge.training.state import GlobalState
+
+
+def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
+    if mtp_layers_of(language_model(model)) and batch.get("loss_mask") is not None:  # Megatron takes their loss itself
+        return gpt_forward(model, batch, loss_mask=batch["loss_mask"].float())
+    return gpt_forward(model, batch)
+
+
+class ForwardStep:
+    """Give an instance to Megatron's schedule, or to Megatron-LM's or Megatron-Bridge's loops, as the forward step.
+
+    On a step's first micro-batch, the last pipeline stage draws all of them, holds them on the host, and counts. The
+    schedule returns one report for each, which ``objective.reduce`` and ``objective.metrics`` turn into numbers.
+
+    Args:
+        loss: ``None`` means ``MaskedTokenLoss()``.
+        vocab_size: The real vocabulary. ``None`` takes it from Megatron-LM's tokenizer or from Bridge's config.
+        fused_head: As ``FusedHead`` takes it. So are ``schedule``, ``chunk_size`` and ``skip_ignored``.
+        num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
+            runs another number, the step raises before the optimizer can apply its gradient.
+        get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
+            sliced for CP. ``None`` does that for an iterator of whole dicts. Where only the first rank
+            of a TP group has an iterator, it sends them to the others.
+        forward: Takes the model and a batch, and calls the one on the other. ``None`` suits ``GPTModel``.
+    """
+
+    def __init__(
+        self,
+        loss: Loss | None = None,
+        *,
+        vocab_size: int | None = None,
+        fused_head: bool | Literal["auto"] = "auto",
+        schedule: Schedule = "auto",
+        chunk_size: int | None = None,
+        skip_ignored: bool = True,
+        num_microbatches: int | None = None,
+        get_batch: Callable[[Any], Batch] | None = None,
+        forward: Callable[[nn.Module, Batch], Any] | None = None,
+    ) -> None:
+        loss = MaskedTokenLoss() if loss is None else loss
+        self.objective = Objective(loss)
+        self._head = FusedHead(
+            vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
+        )
+        self._num_microbatches = num_microbatches
+        self._source: BatchSource = (
+            IteratorSource(loss.batch_keys, loss.batch_fields, is_for_gpt=forward is None)
+            if get_batch is None
+            else UserSource(get_batch, loss.batch_fields)
+        )
+        self._forward = forward or _gpt_forward
+        self._first_stage_config: TransformerConfig | None = None  # of this rank's virtual stages
+        # The step that the last pipeline stage is running:
+        self._step: PreparedStep | None = None
+        self._watch: ScheduleWatch | None = None
+
+    @staticmethod
+    def reads_batch_on_skip(*_: object) -> bool:
+        """Bridge asks this, to keep every stage's data in step when it skips an iteration."""
+        return True
+
+    def __call__(
+        self,
+        data_iterator: "Iterator[Any] | GlobalState | None",
+        model: Any,
+        *more: Any,
+        return_schedule_plan: bool = False,
+    ) -> tuple[Any, Callable[[Any], Any]]:
+        """Run one micro-batch through this stage, and return its output and the loss function for that.
+
+        Megatron-Bridge finds ``GlobalState`` in this signature, and so calls ``(state, data_iterator, model)``.
+        The schedules pass anything further only under settings that the step refuses by name.
+        """
+        state = None
+        if more and isinstance(more[0], nn.Module):
+            state, data_iterator, model, *_ = data_iterator, model, *more
+        _check_call(data_iterator, model, return_schedule_plan)
+        loop = running_loop(state)
+        core = language_model(model)
+        is_first_virtual_stage = not getattr(core, "vp_stage", None)
+        if is_first_virtual_stage:
+            self._first_stage_config = get_model_config(model)
+        batch: Batch
+        if core.post_process and (core.training or looks_ahead(self.objective.loss)):
+            step = self._running_step(data_iterator, model, loop)
+            context = step.context
+            index, batch = step.next_batch()
+        else:
+            context = self._new_context(model, loop)
+            index, batch = 0, self._source.load(data_iterator, core, context.groups, loop)
+        if core.training and is_first_virtual_stage:
+            self._source.count_work(batch, loop)
+        output, mtp_heads = self._run_model(context, model, batch)
+        return output, partial(self._loss_func, context, index, batch, mtp_heads, core, loop)
+
+    def _new_context(self, model: nn.Module, loop: Loop) -> StepContext:
+        core = language_model(model)
+        loss = self.objective.loss
+        groups = groups_of(model)
+        check_step_settings(core.config)
+        if looks_ahead(loss) and groups.pp is not None:  # the later stages are waiting inside the schedule
+            name = type(loss).__name__
+            raise ValueError(f"{name} runs each step twice, which ForwardStep cannot do under pipeline parallelism")
+        vocab_size = settle_vocabulary(core, self._head.vocab_size or loop.vocab_size)
+        return StepContext(loss, core.config, groups, vocab_size, mtp_terms_for(loss, self._head, model))
+
+    def _running_step(self, data_iterator: Any, model: nn.Module, loop: Loop) -> PreparedStep:
+        """The step that this micro-batch belongs to. The first one prepares it."""
+        count = self._num_microbatches or get_num_microbatches()
+        if self._watch is None or not self._watch.is_open_on(model):  # the last step has ended, or was cut short
+            self._step = None
+            self._watch = ScheduleWatch(model, self._first_stage_config or language_model(model).config, count)
+        self._watch.micro_batches += 1
+        if self._step is None or not self._step.loaders:
+            self._step = self._prepare(data_iterator, model, loop, count)
+        is_trained = language_model(model).training and torch.is_grad_enabled()
+        if len(self._step.loaders) == 1 and not is_trained:  # the schedule will finalise no gradients
+            self._watch.close()
+        return self._step
+
+    def _prepare(self, data_iterator: Any, model: nn.Module, loop: Loop, count: int) -> PreparedStep:
+        core = language_model(model)
+        context = self._new_context(model, loop)
+        loaders = [self._source.hold(data_iterator, core, context.groups, loop) for _ in range(count)]
+
+        def run_ahead(look: Callable[[Batch, Any], None]) -> None:
+            for batch in (load() for load in loaders):
+                look(batch, self._run_model(context, model, batch)[0])
+
+        return prepare_step(context, loaders, run_ahead, trains=core.training, counts_rows=self._head.skips_rows)
+
+    def _run_model(self, context: StepContext, model: nn.Module, batch: Batch) -> tuple[Any, list[Head]]:
+        with self._head.installed(model, context.vocab_size, takes_mtp=context.mtp is not None) as mtp_heads:
+            return run_as_one_row(language_model(model), batch, partial(self._forward, model, batch)), mtp_heads
+
+    def _loss_func(
+        self,
+        context: StepContext,
+        index: int,
+        batch: Batch,
+        mtp_heads: Sequence[Head],
+        core: nn.Module,
+        loop: Loop,
+        output: Any,
+    ) -> tuple[Any, ...]:
+        *scaled, report = self.objective.micro_batch_loss(context, index, batch, output, mtp_heads)
+        if not isinstance(loop, StockLoop):
+            return *scaled, report
+        loop.check_loss(torch.stack([context.weight(t) * report[t][0] for t in report if context.weight(t)]).sum())
+        if context.counts is None:
+            return *scaled, kept_on(core, "validation_log", ValidationLog).add(self.objective, context, report)
+        log = kept_on(core, "training_log", TrainingLog)
+        return *scaled, log.add(self.objective, context, index, report, loop.log_interval)
+
+
+def _check_call(data_iterator: Any, model: nn.Module, return_schedule_plan: bool) -> None:
+    if (core := language_model(model)) is None:
+        raise TypeError(f"the model must be, or wrap, a Megatron language model, got {type(model).__name__}")
+    if return_schedule_plan:
+        check_step_settings(core.config)
+        raise ValueError("return_schedule_plan is not implemented")
+    if hasattr(data_iterator, "make_proxy"):
+        raise ValueError(
+            "virtual_pipeline_model_parallel_size needs a Megatron-Bridge newer than 0.4.2. In this one the last "
+            "virtual stage cannot read ahead of the first, so it cannot count the step."
+        )

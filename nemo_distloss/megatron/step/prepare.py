@@ -1,0 +1,139 @@
+"""What the last pipeline stage does before a step's first micro-batch runs: it counts, and it may look ahead."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from torch import Tensor
+
+from nemo_distloss._checks import check_values
+from nemo_distloss.distributed.collectives import all_reduce
+from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.loss import HeadUse, LooksAhead, declared_head_use, looks_ahead
+from nemo_distloss.megatron.batch.source import Loader
+from nemo_distloss.megatron.step.context import StepContext, StepCounts
+from nemo_distloss.megatron.step.scaling import grad_scale
+from nemo_distloss.vocab.head.source import HeadHint
+
+#: Runs the step without gradients, and on the last stage calls its argument with each micro-batch and its output.
+RunAhead: TypeAlias = Callable[[Callable[[Batch, Any], None]], object]
+
+
+@dataclass
+class PreparedStep:
+    """A step's context, and its micro-batches that are still to run."""
+
+    context: StepContext
+    loaders: deque[Loader]
+    additions: deque[Batch]  # the keys that a loss which looks ahead has for each
+    started: int = 0
+
+    def next_batch(self, loaded: MicroBatch | None = None) -> tuple[int, MicroBatch]:
+        """The next micro-batch's index, and the batch. A stack that has loaded it already passes it in."""
+        load = self.loaders.popleft()
+        batch = load() if loaded is None else loaded
+        self.started += 1
+        return self.started - 1, batch.updated(self.additions.popleft() if self.additions else {})
+
+
+def _check_megatrons_mtp_mean(context: StepContext, tokens: Tensor, total: Tensor) -> None:
+    """``tokens`` has this rank's count for each micro-batch."""
+    if not context.megatron_takes_mtp_loss or context.is_per_token:
+        return
+    rule = (
+        "here Megatron takes the multi-token loss itself, as a mean of means, so it needs calculate_per_token_loss "
+        "or micro-batches with equal numbers of unmasked tokens"
+    )
+    is_even = tokens * len(tokens) * size_of(context.groups.dp_cp) == total
+    check_values(is_even | (not context.config.mtp_loss_scaling_factor), rule, tokens.tolist)
+
+
+def count_step(context: StepContext, batches: Iterable[Batch]) -> StepContext:
+    """The context with the counts of these micro-batches. It takes one all-reduce over DP and CP."""
+    rows: list[Tensor] = []
+    terms: list[str] = []
+    for batch in batches:
+        tokens = context.tokens_of(batch)
+        counts = context.counts_of(batch, tokens.device)
+        if rows and list(counts) != terms:
+            raise ValueError(f"counts must name the same terms for every batch, got {terms} and {list(counts)}")
+        terms = list(counts)
+        rows.append(torch.stack([*counts.values(), tokens]))
+    table = torch.stack(rows)
+    ours = table.sum(0)
+    group = context.groups.dp_cp
+    *totals, tokens = all_reduce(ours, group)
+    _check_megatrons_mtp_mean(context, table[:, -1], tokens)
+    by_term = dict(zip(terms, totals, strict=True))
+    return replace(context, counts=StepCounts(by_term, tokens, len(rows), size_of(group), ours[:-1].clone(), len(rows)))
+
+
+def _count_with_hints(
+    context: StepContext, loaders: Sequence[Loader], uses: Sequence[HeadUse | None], counts_rows: bool
+) -> StepContext:
+    """The heads' unmasked rows are counted in the same pass, so the step has one host sync for all of them."""
+    found: list[Tensor] = []
+
+    def batches() -> Iterator[MicroBatch]:
+        for load in loaders:
+            yield (batch := load())
+            found.extend(use.weights(batch).count_nonzero() for use in uses if use and counts_rows)
+
+    context = count_step(context, batches())
+    rows = iter(torch.stack(found).tolist() if found else ())
+    scales = [grad_scale(context, use.term) if use and use.term else None for use in uses]
+    pairs = list(zip(uses, scales, strict=True))
+    hints = [[HeadHint(next(rows, None) if use else None, scale) for use, scale in pairs] for _ in loaders]
+    return replace(context, hints=hints)
+
+
+@contextmanager
+def _restoring_rng_states() -> Iterator[None]:
+    """Every schedule runs a stage's forward passes in one order, so the second pass gets the first one's dropout."""
+    tracker = get_cuda_rng_tracker()
+    states = dict(tracker.get_states())
+    # Those that CUDA graphs can use are generators, which change in place.
+    generators = {state: state.get_state() for state in states.values() if isinstance(state, torch.Generator)}
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        yield
+    if states:
+        tracker.set_states(states)
+    for generator, state in generators.items():
+        generator.set_state(state)
+
+
+def _look_ahead(context: StepContext, run_ahead: RunAhead) -> Sequence[Batch]:
+    loss = context.loss
+    if not (looks_ahead(loss) and isinstance(loss, LooksAhead)):
+        return ()
+    seen: list[Any] = []
+    with torch.no_grad(), _restoring_rng_states():
+        run_ahead(lambda batch, output: seen.append(loss.look_ahead(batch, output)))
+    torch.clear_autocast_cache()  # older torch would reuse casts of the weights that lead to no gradient
+    return loss.add_to_batches(seen, context.groups) if seen else ()
+
+
+def prepare_step(
+    context: StepContext,
+    loaders: Sequence[Loader],
+    run_ahead: RunAhead,
+    *,
+    trains: bool,
+    counts_rows: bool,
+    gives_hints: bool = True,
+) -> PreparedStep:
+    """Count the step and look ahead. Only the last pipeline stage has any ``loaders``.
+
+    Args:
+        counts_rows: The fused head skips masked rows, so it needs their number.
+        gives_hints: False if code of the user's may change a batch on its way to the loss, or the loss on its way back.
+    """
+    if trains and loaders:
+        uses = [declared_head_use(context.loss), *(context.mtp.head_uses if context.mtp else ())]
+        context = _count_with_hints(context, loaders, uses if gives_hints else (), counts_rows)
+    return PreparedStep(context, deque(loaders), deque(_look_ahead(context, run_ahead)))

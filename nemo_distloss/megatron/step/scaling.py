@@ -1,0 +1,102 @@
+"""Divides a loss's sums by their counts, once, and undoes Megatron's own scaling.
+
+With M micro-batches, the schedule and DDP turn what a loss function returns into a gradient like this:
+
+==========================  ===============================  ==================================
+the loss function returns   by default                       with ``calculate_per_token_loss``
+==========================  ===============================  ==================================
+``(value, count, report)``  / count / M / (DP * CP)          / the step's total of the counts
+``(value, report)``         / M / DP                         unscaled
+==========================  ===============================  ==================================
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from nemo_distloss._checks import check_values
+from nemo_distloss._numbers import as_divisor
+from nemo_distloss.losses.batch import Batch
+from nemo_distloss.megatron.step.context import StepContext
+from nemo_distloss.vocab.head import Head
+from nemo_distloss.vocab.head.source import HeadHint
+
+#: For each term, [sum, count]. A maximum or minimum stands as if every item had that value.
+Report: TypeAlias = dict[str, Tensor]
+
+
+class Terms(NamedTuple):
+    """What a loss makes of one micro-batch."""
+
+    sums: dict[str, Tensor]  # of the terms that are trained on, times their weights
+    counts: dict[str, Tensor]
+    report: Report
+
+
+def _with_hint(output: Any, hint: HeadHint) -> Any:
+    """BERT's head comes in a dict or a pair."""
+    return tree_map_only(Head, lambda head: Head(head.source.with_hint(hint)), output)
+
+
+def evaluate_terms(context: StepContext, index: int, batch: Batch, output: Any, mtp_heads: Sequence[Head]) -> Terms:
+    """Run the loss on the micro-batch of this index. Each head gets its hint first."""
+    loss = context.loss
+    if context.megatron_takes_mtp_loss and loss.mtp_weight not in (None, context.config.mtp_loss_scaling_factor):
+        raise ValueError(
+            f"the mtp_weight of {type(loss).__name__} is {loss.mtp_weight}, but here Megatron adds its own multi-token "
+            f"loss, with mtp_loss_scaling_factor={context.config.mtp_loss_scaling_factor}. Make the two equal."
+        )
+    if context.hints and context.hints[index]:
+        output, *mtp_heads = map(_with_hint, [output, *mtp_heads], context.hints[index])
+    sums = {**loss.terms(batch, output), **(context.mtp.terms(batch, mtp_heads) if context.mtp else {})}
+    counts = context.counts_of(batch, next(iter(sums.values())).device)
+    trained = [term for term in counts if context.weight(term)]
+    if not trained or not set(trained) <= set(sums) <= set(counts):
+        raise ValueError(f"terms gave {sorted(sums)} and counts gave {list(counts)}; they must name the same terms")
+    report = {}
+    for term in filter(sums.__contains__, counts):
+        if sums[term].dim():
+            raise ValueError(f"the term {term!r} must be a sum, got a tensor of shape {tuple(sums[term].shape)}")
+        total = sums[term].detach().double()
+        if term in (*loss.maxima, *loss.minima):
+            if term in trained:
+                raise ValueError(f"the term {term!r} is a maximum or minimum, so its weight must be 0")
+            total = torch.where(counts[term] == 0, 0, total * counts[term])
+        report[term] = torch.stack([total, counts[term]])
+    return Terms({term: context.weight(term) * sums[term] for term in trained}, counts, report)
+
+
+def share_of(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:
+    """Each sum divided by its term's total count, added up."""
+    return torch.stack([value / as_divisor(totals[term]).to(value.dtype) for term, value in sums.items()]).sum()
+
+
+def scale_for_schedule(context: StepContext, batch: Batch, terms: Terms) -> tuple[Tensor, Tensor]:
+    """The micro-batch's share of the step's loss, times all that Megatron will divide it by, and the count for it."""
+    step = context.counts
+    assert step is not None
+    step.micro_batches_to_come -= 1
+    step.counts_to_come -= torch.stack(list(terms.counts.values()))
+    if not step.micro_batches_to_come:
+        rule = "the batches must not change between being counted and reaching the loss: the counts must differ by 0"
+        check_values(step.counts_to_come.abs() < 1e-6, rule, step.counts_to_come.tolist)
+    share = share_of(terms.sums, step.totals)
+    if context.is_per_token:
+        return share * step.tokens.to(share.dtype), context.tokens_of(batch).int()
+    return share * (step.micro_batches * step.ranks), share.new_ones((), dtype=torch.int32)
+
+
+def grad_scale(context: StepContext, term: str) -> Tensor | None:
+    """The gradient that the term's sum will get in backward, if it gets one."""
+    step = context.counts
+    assert step is not None
+    if term not in step.totals:
+        raise ValueError(f"head_use names the term {term!r}, and counts gave only {list(step.totals)}")
+    if not context.weight(term):
+        return None
+    scale = context.weight(term) * (step.tokens if context.is_per_token else step.ranks) / as_divisor(step.totals[term])
+    scale_loss = getattr(context.config, "grad_scale_func", None)
+    return scale if scale_loss is None else scale_loss(scale).reshape(())

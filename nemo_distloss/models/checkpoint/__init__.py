@@ -1,0 +1,1 @@
+"""Reads and vets a NeMo checkpoint."""

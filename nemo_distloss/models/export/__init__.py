@@ -1,0 +1,1 @@
+"""Writes a run's model for transformers or peft."""

@@ -1,0 +1,1 @@
+"""Reads a Hugging Face model, from the hub or from a folder."""

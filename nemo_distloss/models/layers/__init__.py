@@ -1,0 +1,1 @@
+"""Layers, specs and LoRA that need no Transformer Engine."""

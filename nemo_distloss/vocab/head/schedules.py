@@ -1,0 +1,157 @@
+"""The fused head's schedules ``keep`` and ``recompute``, which serve any upstream gradient.
+
+Both write each part of the weight's gradient once, so neither needs an fp32 copy of it.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._autograd import first_order
+from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.vocab.head.plan import Plan
+from nemo_distloss.vocab.head.projection import Gradients, Projection
+from nemo_distloss.vocab.ops.row_op import AtLabels, Fields, RowOp, forward_in_chunks
+from nemo_distloss.vocab.ops.rows import Rows
+from nemo_distloss.vocab.tiles import Linear
+
+
+class GradientSink(Protocol):
+    """A trainer's own buffer for the weight's gradient. The products add to it, and autograd gets nothing."""
+
+    @property
+    def buffer(self) -> Tensor: ...
+
+    @property
+    def trusts_known_scale(self) -> bool:
+        """Whether forward may add to the buffer, with the gradient scale that the step has computed."""
+
+    def adding_ahead(self) -> AbstractContextManager[None]:
+        """In this block forward adds to the buffer, so a backward pass must follow."""
+
+    def weight_grad_is(self) -> Literal["accumulated", "returned", "unused"]:
+        """In the backward pass that is running. Under ``autograd.grad`` it is never accumulated."""
+
+    def reach_backward(self) -> bool:
+        """Backward has come to the head. Returns whether the buffer still holds what forward added."""
+
+    def scale_matches(self, known_scale: Tensor, actual: Tensor) -> bool:
+        """Whether backward brought the known gradient scale. Where that must be so, this asserts it."""
+
+
+class Inputs(NamedTuple):
+    hidden: Tensor  # [N, H]
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class HeadCall:
+    """Everything about one use of the head that is not differentiable."""
+
+    op: RowOp
+    rows: Rows
+    plan: Plan
+    dtype: torch.dtype  # of the products' factors
+    logit_dtype: torch.dtype
+    sink: GradientSink | None
+
+    @property
+    def valid(self) -> int:
+        return self.op.softmax.shard.valid
+
+    def projection(self, inputs: Inputs) -> Projection:
+        return Projection(Linear(inputs.weight, inputs.bias, self.valid, self.dtype, self.logit_dtype), self.plan.tile)
+
+    def grad_writer(self, factors: Tensor, first_row: int = 0) -> Callable[[Tensor, slice, slice], None]:
+        """For ``Projection.backward`` on the rows that have these factors."""
+
+        def write_grad(tile: Tensor, block: slice, slab: slice) -> None:
+            self.op.write_grad(tile, slice(first_row + block.start, first_row + block.stop), slab, factors[block])
+
+        return write_grad
+
+
+def past_the_sink(call: HeadCall, needed: tuple[bool, ...]) -> tuple[HeadCall, tuple[bool, ...]] | None:
+    """The call and the needed gradients for a backward pass that must leave the sink as it is, if this is one."""
+    if call.sink is None or (use := call.sink.weight_grad_is()) == "accumulated":
+        return None
+    return replace(call, sink=None), (needed[0], use == "returned", needed[2])
+
+
+def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
+    """The products fill its first ``valid`` rows."""
+    grad = weight.new_empty(weight.shape, dtype=dtype)
+    if valid < len(grad):
+        grad[valid:] = 0
+    return grad
+
+
+def input_grads(
+    call: HeadCall, inputs: Inputs, needed: tuple[bool, ...], factors: Tensor, logits: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """What autograd gets for ``inputs``. This overwrites ``logits``, or recomputes them if there are none."""
+    hidden, weight, _ = inputs
+    hidden_grad = weight_grad = bias_grad = None
+    if needed[0]:
+        hidden_grad = call.rows.new_grad(hidden, torch.promote_types(hidden.dtype, call.dtype))
+    if needed[1] and call.sink is None:
+        weight_grad = new_weight_grad(weight, call.valid, torch.promote_types(weight.dtype, call.dtype))
+    if needed[2]:
+        bias_grad = weight.new_zeros(len(weight), dtype=stat_dtype(call.dtype))
+    target = weight_grad if call.sink is None else call.sink.buffer
+    with call.rows.writing(hidden_grad) as rows_grad:
+        grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
+        projection = call.projection(inputs)
+        projection.backward(call.rows.read(hidden, call.dtype), call.grad_writer(factors), grads, logits)
+    call.op.release()
+    return hidden_grad, weight_grad, bias_grad
+
+
+def _forward(call: HeadCall, inputs: Inputs) -> tuple[Tensor, Fields, Tensor | None]:
+    """What the op saves, its results, and the logits if they are kept."""
+    op = call.op
+    projection = call.projection(inputs)
+    linear = projection.linear
+    hidden = call.rows.read(inputs.hidden, call.dtype)
+    if call.plan.schedule == "keep":
+        logits = linear.new_storage(len(hidden))
+        return *op.forward(linear.logits(hidden, logits), slice(0, len(hidden))), logits
+    if isinstance(op, AtLabels):
+        return *op.softmax.finish(projection.stats(hidden, op.stats, op.softmax.spec.scale), op.labels), None
+    memory = linear.new_storage(call.plan.chunk_rows)
+    return *forward_in_chunks(op, lambda rows: linear.logits(hidden[rows], memory), call.plan.chunk_rows), None
+
+
+class _OnHidden(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Any:
+        saved, fields, logits = _forward(call, Inputs(hidden, weight, bias))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight, bias, saved, logits)
+        ctx.call = call
+        ctx.has_logits = logits is not None
+        return tuple(fields)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *grads: Any) -> Any:
+        call = ctx.call
+        hidden, weight, bias, saved, logits = ctx.saved_tensors
+        # ``data`` hides the overwriting from autograd, so that a second backward can run, and recompute.
+        logits = logits.data if ctx.has_logits else None
+        ctx.has_logits = False
+        call, needed = past_the_sink(call, ctx.needs_input_grad) or (call, ctx.needs_input_grad)
+        if call.sink is not None:
+            call.sink.reach_backward()
+        factors = call.op.factors(saved, slice(0, len(saved)), grads)
+        return *input_grads(call, Inputs(hidden, weight, bias), needed, factors, logits), None
+
+
+def run_on_hidden(call: HeadCall, inputs: Inputs) -> Fields:
+    """The op's differentiable results for ``call.rows``."""
+    return _OnHidden.apply(*inputs, call)

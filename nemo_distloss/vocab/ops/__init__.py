@@ -1,0 +1,1 @@
+"""The row ops, each of which reduces a row of logits to a few differentiable numbers."""

@@ -1,0 +1,126 @@
+"""A head's tokens as rows: their order, and which of them the fused head multiplies."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nemo_distloss._checks import check_values
+
+
+@dataclass(frozen=True)
+class TokenOrder:
+    """Rows are taken with ``sequence_dim`` outermost, so Megatron's ``[sequence, batch, ...]`` needs no copy."""
+
+    shape: tuple[int, ...]  # of the labels
+    sequence_dim: int = 0
+
+    def arranged(self, values: Tensor) -> Tensor:
+        """A view in which the labels' dimensions are in the rows' order."""
+        return values.transpose(0, 1) if self.sequence_dim else values
+
+    def flatten(self, values: Tensor) -> Tensor:
+        """From the labels' shape, and any further dimensions, to one row for each token."""
+        return self.arranged(values).flatten(0, len(self.shape) - 1) if self.shape else values[None]
+
+    def unflatten(self, values: Tensor) -> Tensor:
+        if self.sequence_dim == 0:
+            return values.view((*self.shape, *values.shape[1:]))
+        batch, sequence, *others = self.shape
+        return values.view(sequence, batch, *others, *values.shape[1:]).transpose(0, 1).contiguous()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """R of the N rows. They include all that count, and may include others."""
+
+    labels: Tensor  # [R], as from ``counted_labels``
+    index: Tensor | None  # [R] places among the N rows; None: all of them, in order
+    total: int  # N
+
+    @staticmethod
+    def every(labels: Tensor) -> "Rows":
+        return Rows(labels, None, len(labels))
+
+    @staticmethod
+    def unmasked(labels: Tensor, at_most: int | None) -> "Rows":
+        """Finding their number is a host sync, unless it is known to be ``at_most`` so many."""
+        counts = labels >= 0
+        if at_most is None:
+            index = counts.nonzero()[:, 0]
+        else:
+            rule = (
+                f"the loss's head_use, or the batch when it was counted, had {at_most} unmasked tokens: no more may be"
+            )
+            check_values(counts.sum() <= at_most, rule, lambda: int(counts.sum()))
+            index = counts.byte().argsort(descending=True, stable=True)[:at_most]
+        return Rows.every(labels) if len(index) == len(labels) else Rows(labels[index], index, len(labels))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def select(self, values: Tensor) -> Tensor:
+        """``[N, ...]`` to ``[R, ...]``, differentiably."""
+        return values if self.index is None else values.index_select(0, self.index)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """A result from ``[R, ...]`` to ``[N, ...]``, differentiably."""
+        if self.index is None:
+            return values
+        fill = 0 if values.is_floating_point() else -1
+        return values.new_full((self.total, *values.shape[1:]), fill).index_copy(0, self.index, values)
+
+    def read(self, hidden: Tensor, dtype: torch.dtype, span: slice = slice(None)) -> Tensor:
+        """A copy of a span of these rows. Any that does not count is 0, lest a NaN reach the weight's gradient."""
+        ignored = self.labels[span, None] < 0
+        if self.index is None:
+            return hidden[span].masked_fill(ignored, 0).to(dtype)
+        return hidden.index_select(0, self.index[span]).masked_fill_(ignored, 0).to(dtype)
+
+    def new_grad(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
+        """``[N, H]`` that is whole once every span has been written."""
+        new = hidden.new_empty if self.index is None else hidden.new_zeros
+        return new(hidden.shape, dtype=dtype)
+
+    @contextmanager
+    def writing(self, grad: Tensor | None, span: slice = slice(None)) -> Iterator[Tensor | None]:
+        """What the block writes to the yielded tensor lands in that span's rows of ``grad``."""
+        if grad is None or self.index is None:
+            yield None if grad is None else grad[span]
+            return
+        index = self.index[span]
+        part = grad.new_empty(len(index), grad.shape[1])
+        yield part
+        grad.index_copy_(0, index, part)
+
+
+class TokenRows:
+    """Reads ranges of the rows of ``[..., width]``, or of those at ``places``, and copies no more than it must."""
+
+    def __init__(self, tensor: Tensor, places: Tensor | None = None) -> None:
+        self.tensor = tensor
+        self.places = places
+        self._grid = tensor.flatten(0, -3) if tensor.dim() >= 3 else tensor[(None,) * (3 - tensor.dim())]
+        outer, inner, _ = self._grid.shape
+        self._is_flat = min(outer, inner) <= 1 or self._grid.stride(0) == inner * self._grid.stride(1)
+        self.is_view = self._is_flat and places is None
+
+    @staticmethod
+    def matching(tensor: Tensor, its_order: TokenOrder, order: TokenOrder, rows: Rows) -> "TokenRows":
+        """Of a tensor whose rows are in ``its_order``, those of the same tokens as ``rows``."""
+        if its_order == order and rows.index is None:
+            return TokenRows(tensor)
+        places = its_order.unflatten(torch.arange(math.prod(order.shape), device=tensor.device))
+        return TokenRows(tensor, rows.select(order.flatten(places)))
+
+    def read(self, rows: slice, columns: slice = slice(None)) -> Tensor:
+        grid = self._grid[..., columns]
+        if self.is_view:
+            return grid.flatten(0, 1)[rows]
+        places = torch.arange(rows.start, rows.stop, device=grid.device) if self.places is None else self.places[rows]
+        if self._is_flat:
+            return grid.flatten(0, 1).index_select(0, places)
+        return grid[places // grid.shape[1], places % grid.shape[1]].contiguous()
