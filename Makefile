@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe tests/rl
 
-.PHONY: setup train test test-core setup-stacks test-stacks lint gpu compat
+.PHONY: setup train test test-all test-core setup-stacks test-stacks lint docs gpu compat
 
 setup: .venv/installed
 
@@ -21,12 +21,17 @@ train: setup
 	$(BIN)/nemo llm pretrain --factory distloss_gpt --direct -y 2>runs/nemo-errors.log \
 		| tee runs/nemo.log | sed -un '/^Launching/,$$p' || { tail -n 30 runs/nemo-errors.log; exit 1; }
 
-# Most tests keep one core busy, so two files run at a time.
+# Two files run at a time, one on each core, in their own order, which puts the longest early.
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
 test: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-all: setup
+	$(BIN)/python $(PYTEST) -m slow
 
 test-core: setup
-	$(BIN)/pytest -q -n 2 --dist loadfile $(CORE_TESTS)
+	$(BIN)/python $(PYTEST) $(CORE_TESTS)
 
 # Megatron-LM and Megatron-Bridge need Python 3.12. The variable lets pyenv's shim find one.
 PYTHON312 ?= $(or $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null),$(OWN_PYTHON312))
@@ -45,13 +50,21 @@ setup-stacks: .venv-stacks/installed
 	touch $@
 
 test-stacks: setup setup-stacks
-	.venv-stacks/bin/python -m pytest -q tests/megatron tests/stacks
+	.venv-stacks/bin/python $(PYTEST) tests/stacks tests/megatron
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+LINKED := LICENSE examples recipes tests/megatron/judged_settings.txt nemo_distloss/models/families \
+	nemo_distloss/megatron/stacks nemo_distloss/runs/config/schema.py
+docs: setup
+	rm -rf build/manual
+	mkdir -p build/manual
+	tar -c --exclude __pycache__ *.md docs $(LINKED) | tar -x -C build/manual
+	$(BIN)/mkdocs build
 
 # Installs nothing: any Python with torch, Triton and pytest will do.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
@@ -66,7 +79,7 @@ gpu:
 define stack
 	$(2) -m venv .venv-$(1)
 	.venv-$(1)/bin/pip install --quiet $(firstword $(3))
-	.venv-$(1)/bin/pip install --quiet $(3) pytest numpy
+	.venv-$(1)/bin/pip install --quiet $(3) pytest numpy psutil
 	.venv-$(1)/bin/python -m pytest -q $(4)
 endef
 

@@ -3,7 +3,7 @@
 nemo-distloss check --dp 2 --loss examples.focal_loss.FocalLoss
 """
 
-from nemo_distloss.losses import Loss
+from nemo_distloss.losses import HeadUse, Loss
 
 
 def focal(tokens):
@@ -12,6 +12,7 @@ def focal(tokens):
 
 class FocalLoss(Loss):
     batch_keys = ("labels", "loss_mask")
+    head_use = HeadUse("focal")
 
     def counts(self, batch):
         return {"focal": batch["loss_mask"].sum()}

@@ -16,7 +16,7 @@ SIZE_LIMIT = 10**9  # every length, batch size and number of steps of a run is b
 
 
 def check_values(ok: Tensor, rule: str, found: Callable[[], object]) -> None:
-    """Require every entry of ``ok``. Off the CPU this is a device assertion, so the host does not wait."""
+    """Require every entry of ``ok``. Off the CPU this is a device assertion, so there is no host sync."""
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
         torch._assert_async(ok.all(), rule)
     elif not ok.all():

@@ -73,6 +73,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+def pytest_collection_modifyitems(items):
+    """Of a test's cases on Megatron's ranks, only the first is quick."""
+    seen = set()
+    for item in items:
+        if "megatron_ranks" in item.fixturenames and item.function in seen:
+            item.add_marker("slow")
+        seen.add(item.function)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

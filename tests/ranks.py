@@ -17,11 +17,15 @@ import tempfile
 import traceback
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
 from nemo_distloss.cli.world import leave_world
+
+# Lightning and NeMo keep some runs alive for good, and with them gloo's threads, which poll while the rank is idle.
+_MOST_THREADS = 60
 
 
 def _clean_up():
@@ -76,9 +80,9 @@ def _serve(rank, pipe):
             if dist.is_initialized():  # a run may be refused before it has made its world
                 dist.barrier()
             _clean_up()
-            pipe.send_bytes(pickle.dumps((True, result)))
+            pipe.send_bytes(pickle.dumps((True, result, psutil.Process().num_threads())))
         except BaseException:
-            pipe.send_bytes(pickle.dumps((False, traceback.format_exc(limit=-8))))
+            pipe.send_bytes(pickle.dumps((False, traceback.format_exc(limit=-8), 0)))
             _clean_up()
 
 
@@ -100,18 +104,22 @@ class Ranks:
             self.workers.append((self.requests.recv(), ours))
             theirs.close()
         pipes, results, failures = [pipe for _, pipe in self.workers[:size]], {}, []
+        has_leaked = False
         with tempfile.TemporaryDirectory() as folder:
             for pipe in pipes:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs, size, f"{folder}/store", os.getcwd())))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
                 ready = multiprocessing.connection.wait(waiting, timeout=3 if failures else 300)
                 try:
-                    ok, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                    ok, results[ready[0]], threads = pickle.loads(ready[0].recv_bytes())
                 except (IndexError, EOFError):  # after one rank's failure, the others may be stuck in a collective
                     self.restart()
                     failures.append("a rank hangs, or died")
                     break
                 failures += [] if ok else [results[ready[0]]]
+                has_leaked = has_leaked or threads > _MOST_THREADS
+        if has_leaked:
+            self.restart()
         if failures:
             pytest.fail(failures[0], pytrace=False)
         return [results[pipe] for pipe in pipes]

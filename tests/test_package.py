@@ -1,6 +1,7 @@
 """The package as it is installed, and what it does where NeMo is missing or too new."""
 
 import importlib.metadata
+import json
 import os
 import shutil
 import subprocess
@@ -44,11 +45,16 @@ def test_the_wheel_trains_under_nemo_outside_the_checkout(tmp_path):
         "--direct",
         "-y",
     ]
+    with (site / "nemo_distloss/recipes/factories.py").open("a") as file:  # to tell the wheel's from the checkout's
+        file.write("__import__('pathlib').Path('imported').write_text(__file__)\n")
     environment = {**os.environ, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
     assert "in 12 steps" in output
     assert "Kernel: C++" in output
-    assert (site / "nemo_distloss/recipes/__pycache__").exists() or sys.dont_write_bytecode
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 12
+    assert losses[-1] < losses[0] - 0.3
+    assert (tmp_path / "imported").read_text() == str(site / "nemo_distloss/recipes/factories.py")
 
 
 def test_importing_the_core_loads_nothing_else_and_changes_nothing():

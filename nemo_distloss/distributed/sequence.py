@@ -81,7 +81,7 @@ def sum_sequences(values: Tensor, offsets: Tensor | None, group: ProcessGroup | 
     """Sum this rank's ``[batch, positions, ...]`` into whole ``[sequences, ...]``, with one all-reduce."""
     if offsets is None:
         return sum_over(values.sum(1), group)
-    # Unlike index_add this is deterministic on a GPU; unsafe only skips checks that would make the host wait.
+    # Unlike index_add this is deterministic on a GPU; unsafe only skips checks that would need a host sync.
     return sum_over(torch.segment_reduce(values[0], "sum", offsets=offsets.to(values.device), unsafe=True), group)
 
 

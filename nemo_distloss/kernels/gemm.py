@@ -1,4 +1,4 @@
-"""Matrix products into memory that exists, which may be wider than the factors. Autocast leaves those alone."""
+"""GEMMs into memory that exists, which may be wider than the factors. Autocast leaves those alone."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nemo_distloss._autograd import no_autocast
 
-_BLOCK_ELEMENTS = 2**22  # of the temporaries, where the product cannot be written in place
+_BLOCK_ELEMENTS = 2**22  # of the temporaries, where the GEMM cannot be written in place
 
 
 @cache
@@ -25,7 +25,7 @@ def _has_out_dtype(device: torch.device) -> bool:
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool, unrounded: bool = False) -> None:
     """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``.
 
-    On a GPU whose torch cannot write a wider result, a bf16 product is rounded to bf16, unless ``unrounded``.
+    On a GPU whose torch cannot write a wider result, a bf16 GEMM is rounded to bf16, unless ``unrounded``.
     """
     if out.dtype == left.dtype:
         out.addmm_(left, right, beta=int(add))
@@ -39,8 +39,8 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool, unrounde
     step = max(1, _BLOCK_ELEMENTS // max(1, *right.shape))
     for rows, factor in zip(out.split(step), left.split(step), strict=True):
         with no_autocast(out.device):
-            product = factor.to(right.dtype) @ right
+            result = factor.to(right.dtype) @ right
         if add:
-            rows += product
+            rows += result
         else:
-            rows.copy_(product)
+            rows.copy_(result)

@@ -29,7 +29,7 @@ row. With ``q`` and ``p`` their softmaxes, the mixture ``M`` is ``q`` for the fo
 
     w * (q - p) * du/dx for the forward KL, and otherwise w * q * (log(q / M) - mean) * du/dx
 
-A negative label marks a row that does not count. It is never read: its statistics, factors and gradient are 0.
+A negative label marks a masked row. It is never read: its statistics, factors and gradient are 0.
 """
 
 from collections.abc import Sequence
@@ -65,13 +65,13 @@ class PairSpec(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What losses are formulas of. All are 0 at a row that does not count, and ``None`` unless asked for."""
+    """What losses are formulas of. All are 0 at a masked row, and ``None`` unless asked for."""
 
     log_prob: Tensor  # of the label
     log_sum_exp: Tensor | None = None
     mean_log_prob: Tensor | None = None  # over the real vocabulary
     entropy: Tensor | None = None
-    argmax: Tensor | None = None  # -1 at a row that does not count
+    argmax: Tensor | None = None  # -1 at a masked row
 
 
 class Kernel(Protocol):

@@ -27,7 +27,7 @@ def counted_only(batch: Batch, weights: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Average:
-    """The methods take ``token_weights(batch)``. A sequence in which no token counts is in no mean."""
+    """The methods take ``token_weights(batch)``. A sequence that has no unmasked token is in no mean."""
 
     kind: str
     constant_length: float | None = None

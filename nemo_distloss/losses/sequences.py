@@ -27,7 +27,7 @@ def cu_seqlens_key(batch: Batch, padded: bool = True) -> str | None:
 def cu_seqlens_of(batch: Batch, padded: bool = True) -> Tensor | None:
     """The batch's cu_seqlens, without the leading dimension and the trailing -1s that NeMo gives them.
 
-    On a GPU, counting the -1s would be a wait. So their place is read from NeMo's ``cu_seqlens_argmin`` on the host,
+    Counting the -1s would be a host sync. So their place is read from NeMo's ``cu_seqlens_argmin`` on the host,
     which ``Objective`` adds to a batch that lacks it. Without it they become empty sequences.
     """
     if batch.get("packed_seq_params") is not None:

@@ -1,7 +1,7 @@
 """Brings tokens to their experts, wherever those live, and the weighted results back.
 
 Expert parallelism (EP) is an all-to-all each way. Tensor-parallel (TP) experts then all-gather what their
-ranks received, and reduce-scatter the partial results. With either, the host waits once, for the counts.
+ranks received, and reduce-scatter the partial results. With either, there is one host sync, for the counts.
 
 Shapes: T tokens, K choices, E experts of which L are on this rank, H hidden size.
 """
@@ -19,7 +19,7 @@ from nemo_distloss.moe.permutation import Permutation, combine, sort_by_expert, 
 
 
 class Work(NamedTuple):
-    """Each token's result is the sum, over its seated choices, of the weight times that expert's output."""
+    """Each token's result is the weighted sum of its experts' outputs. A dropped choice adds nothing."""
 
     tokens: Tensor  # [T, H]
     weights: Tensor  # [T, K]
@@ -74,9 +74,9 @@ class Dispatcher:
         def arrived(rows: Tensor) -> Tensor:
             return gather(pad_to(exchange(rows, send, receive, ep), longest), tp)
 
-        seated_here = sort_by_expert(_experts_of_arrivals(everyone[:, :, here], longest)[:, None], len(self.local))
-        seated_here = seated_here.trimmed(counts[:, :, here].sum((0, 1)).tolist())
-        work = Work(arrived(spread(tokens, permutation)), arrived(permutation.sort(weights))[:, None], seated_here)
+        sorted_here = sort_by_expert(_experts_of_arrivals(everyone[:, :, here], longest)[:, None], len(self.local))
+        sorted_here = sorted_here.trimmed(counts[:, :, here].sum((0, 1)).tolist())
+        work = Work(arrived(spread(tokens, permutation)), arrived(permutation.sort(weights))[:, None], sorted_here)
         return work, Route(permutation, send, receive)
 
     def collect(self, results: Tensor, route: Route | None) -> Tensor:

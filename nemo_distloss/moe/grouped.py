@@ -1,6 +1,6 @@
-"""The experts on a GPU: all rows at once, with one kernel between any two products and a hand-written backward.
+"""The experts on a GPU: all rows at once, with one kernel between any two GEMMs and a hand-written backward.
 
-Only the result of the first product is saved. Shapes are those of permutation.py.
+Only the result of the first GEMM is saved. Shapes are those of permutation.py.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from nemo_distloss.moe.dispatch import Work
 from nemo_distloss.moe.permutation import Permutation
 
 
-class GroupedProducts:
+class GroupedGemms:
     """One launch for all experts, which reads the counts on the device. Rows of no choice are left unwritten."""
 
     def __init__(self, permutation: Permutation, clears_idle: bool = False) -> None:
@@ -31,7 +31,7 @@ class GroupedProducts:
         return grads
 
 
-class SeparateProducts:
+class SeparateGemms:
     """One launch for each expert, for which the host needs the counts."""
 
     def __init__(self, permutation: Permutation) -> None:
@@ -51,28 +51,28 @@ class SeparateProducts:
         return grads
 
 
-Products = GroupedProducts | SeparateProducts
+Gemms = GroupedGemms | SeparateGemms
 
 
-def products_for(permutation: Permutation, fc2: Tensor) -> Products:
+def gemms_for(permutation: Permutation, fc2: Tensor) -> Gemms:
     is_aligned = fc2.shape[1] % 8 == 0 and fc2.shape[2] % 8 == 0
     fits = fc2.is_cuda and fc2.dtype == torch.bfloat16 and is_aligned and len(permutation.order) and len(fc2) < 1024
     if fits and hasattr(torch.nn.functional, "grouped_mm"):
         major = torch.cuda.get_device_capability(fc2.device)[0]
         if major in (9, 10):  # on 10, some releases of torch leave the weight gradient of an idle expert unwritten
-            return GroupedProducts(permutation, clears_idle=major == 10)
-    return SeparateProducts(permutation)
+            return GroupedGemms(permutation, clears_idle=major == 10)
+    return SeparateGemms(permutation)
 
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor, products: Products) -> Tensor:
-        permutation = products.permutation
+    def forward(ctx: Any, tokens: Tensor, weights: Tensor, fc1: Tensor, fc2: Tensor, gemms: Gemms) -> Tensor:
+        permutation = gemms.permutation
         weights = permutation.sort(weights)
-        pre = products.multiply(tokens.index_select(0, permutation.tokens), fc1.mT)
-        results = products.multiply(activate(pre, weights, fc2.shape[2]), fc2.mT)
+        pre = gemms.multiply(tokens.index_select(0, permutation.tokens), fc1.mT)
+        results = gemms.multiply(activate(pre, weights, fc2.shape[2]), fc2.mT)
         ctx.save_for_backward(tokens, weights, fc1, fc2, pre)
-        ctx.products = products
+        ctx.gemms = gemms
         return gather_sum(results, permutation.places)
 
     @staticmethod
@@ -80,23 +80,21 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, fc1, fc2, pre = ctx.saved_tensors
         needs_tokens, needs_weights, needs_fc1, needs_fc2, _ = ctx.needs_input_grad
-        products = ctx.products
-        permutation = products.permutation
+        gemms = ctx.gemms
+        permutation = gemms.permutation
         with no_autocast(grad.device):
             upstream = grad.index_select(0, permutation.tokens)
-            hidden = products.multiply(upstream, fc2)
+            hidden = gemms.multiply(upstream, fc2)
             pre_grad, sorted_grad = activate_backward_(pre, weights, hidden)
-            fc2_grad = products.weight_grads(upstream, hidden) if needs_fc2 else None
+            fc2_grad = gemms.weight_grads(upstream, hidden) if needs_fc2 else None
             del upstream, hidden
-            tokens_grad = gather_sum(products.multiply(pre_grad, fc1), permutation.places) if needs_tokens else None
-            fc1_grad = (
-                products.weight_grads(pre_grad, tokens.index_select(0, permutation.tokens)) if needs_fc1 else None
-            )
+            tokens_grad = gather_sum(gemms.multiply(pre_grad, fc1), permutation.places) if needs_tokens else None
+            fc1_grad = gemms.weight_grads(pre_grad, tokens.index_select(0, permutation.tokens)) if needs_fc1 else None
         # The place -1 finds the zero that is appended.
         weights_grad = torch.nn.functional.pad(sorted_grad, (0, 1))[permutation.places] if needs_weights else None
         return tokens_grad, weights_grad, fc1_grad, fc2_grad, None
 
 
-def grouped(work: Work, fc1: Tensor, fc2: Tensor, products: Products | None = None) -> Tensor:
+def grouped(work: Work, fc1: Tensor, fc2: Tensor, gemms: Gemms | None = None) -> Tensor:
     with no_autocast(fc1.device):
-        return _Grouped.apply(work.tokens, work.weights, fc1, fc2, products or products_for(work.permutation, fc2))
+        return _Grouped.apply(work.tokens, work.weights, fc1, fc2, gemms or gemms_for(work.permutation, fc2))

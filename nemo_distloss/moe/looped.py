@@ -1,7 +1,7 @@
 """The experts on a CPU: a loop over tiles of sorted rows, with a hand-written backward.
 
 Gathering, weighing and scattering happen a tile of rows at a time, in scratch buffers that stay in cache.
-Only the result of the first product is saved.
+Only the result of the first GEMM is saved.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order, no_autocast
-from nemo_distloss.kernels.experts import small_gemms as small_products
+from nemo_distloss.kernels.experts import small_gemms as small_gemms
 from nemo_distloss.kernels.experts.activation import activate, activate_backward
 from nemo_distloss.kernels.experts.rows import RowSums, take_rows
 from nemo_distloss.moe.dispatch import Work
@@ -25,10 +25,10 @@ class Tile(NamedTuple):
     continued: bool  # its first expert also had rows in the tile before
 
     def multiply(self, rows: Tensor, stacked: Tensor, out: Tensor, transposed: bool = False) -> Tensor:
-        return small_products.multiply(rows, stacked, self.experts, self.sizes, out, transposed=transposed)
+        return small_gemms.multiply(rows, stacked, self.experts, self.sizes, out, transposed=transposed)
 
     def add_weight_grads(self, upstream: Tensor, inputs: Tensor, grads: Tensor) -> None:
-        small_products.weight_grads(upstream, inputs, self.experts, self.sizes, grads, adds_first=self.continued)
+        small_gemms.weight_grads(upstream, inputs, self.experts, self.sizes, grads, adds_first=self.continued)
 
 
 def _tiles(counts: list[int], tokens: Tensor) -> list[Tile]:

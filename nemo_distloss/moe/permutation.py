@@ -1,4 +1,4 @@
-"""Sorts the tokens' choices by expert, and moves rows to that order and back. It never waits for the device.
+"""Sorts the tokens' choices by expert, and moves rows to that order and back. It has no host sync.
 
 Shapes: T tokens, K choices, E experts, R sorted rows, H hidden size.
 """
@@ -24,7 +24,7 @@ class Permutation(NamedTuple):
         return self.ends.diff(prepend=self.ends.new_zeros(1))
 
     def counts(self) -> list[int]:
-        """Each expert's rows. If they are not known yet, this is a wait."""
+        """Each expert's rows. If they are not known yet, this is a host sync."""
         if self.known_counts is not None:
             return self.known_counts
         return self.counts_on_device().tolist()

@@ -1,4 +1,4 @@
-"""Chooses each token's experts and drops what exceeds their capacity. It never waits for the device.
+"""Chooses each token's experts and drops what exceeds their capacity. It has no host sync.
 
 Shapes: T tokens on this rank, E experts, K choices a token.
 """
@@ -43,7 +43,7 @@ class Routing(NamedTuple):
 
 
 def count_choices(experts: Tensor, num_experts: int) -> Tensor:
-    """``[E + 1]``, the last for none. ``bincount`` would wait for the device."""
+    """``[E + 1]``, the last for none. ``bincount`` would be a host sync."""
     flat = experts.flatten()
     return flat.new_zeros(num_experts + 1).scatter_add_(0, flat, torch.ones_like(flat))
 
@@ -71,7 +71,7 @@ class TopKRouter(nn.Module):
     """Sends each token to its ``k`` best experts.
 
     An expert takes at most ``floor(factor * k * tokens / experts)`` of this rank's real tokens, rounded up
-    to even and at least ``min_capacity``. All first choices are seated before any second choice.
+    to even and at least ``min_capacity``. All first choices get a slot before any second choice.
 
     Args:
         capacity_factor_train, capacity_factor_eval: ``None`` drops nothing.
@@ -152,11 +152,11 @@ class TopKRouter(nn.Module):
         return choices
 
     def _capacity(self, factor: float, choices: Tensor, num_experts: int) -> Tensor:
-        seats = (factor * choices.double() / num_experts + 1e-9).long()  # 0.29 * 100 is just under 29
-        return (seats + seats % 2).clamp(min=self.min_capacity)
+        slots = (factor * choices.double() / num_experts + 1e-9).long()  # 0.29 * 100 is just under 29
+        return (slots + slots % 2).clamp(min=self.min_capacity)
 
     def _queue(self, weights: Tensor, scores: Tensor) -> Tensor:
-        """Indices into the flat ``[T, K]`` choices, in the order in which they are seated."""
+        """Indices into the flat ``[T, K]`` choices, in the order in which they get a slot."""
         tokens = torch.arange(len(scores), device=scores.device)[:, None].expand_as(scores)
         if self.select_policy != "first":
             key = scores if self.select_policy == "score" else torch.rand_like(scores)
@@ -166,8 +166,8 @@ class TopKRouter(nn.Module):
     def _seat(self, experts: Tensor, queue: Tensor, counts: Tensor, capacity: Tensor) -> Tensor:
         wanted, order = experts.flatten()[queue].sort(stable=True)
         place = torch.arange(len(wanted), device=wanted.device) - (counts.cumsum(0) - counts)[wanted]
-        seated = torch.where(place < capacity, wanted, len(counts) - 1)
-        return torch.empty_like(seated).index_copy_(0, queue[order], seated).view_as(experts)
+        kept = torch.where(place < capacity, wanted, len(counts) - 1)
+        return torch.empty_like(kept).index_copy_(0, queue[order], kept).view_as(experts)
 
     def forward(
         self,
@@ -203,7 +203,7 @@ class TopKRouter(nn.Module):
         experts = choices
         factor = self.capacity_factor_train if self.training else self.capacity_factor_eval
         if factor is not None:
-            factor = min(factor, 2 * num_experts)  # which seats every choice, and cannot overflow
+            factor = min(factor, 2 * num_experts)  # which drops no choice, and cannot overflow
             capacity = self._capacity(factor, counts[:-1].sum(), num_experts)
             experts = self._seat(choices, self._queue(weights, chosen_scores), counts, capacity)
         return Routing(experts, weights * self.scale, probs, counts[:-1], choices, balanced)

@@ -134,7 +134,7 @@ class MaskedTokenLossReduction(Reduction):
         if isinstance(forward_out, tuple):  # some of NeMo's models return the mask to use
             batch = MicroBatch.of(batch).updated({"loss_mask": forward_out[1]})
             forward_out = forward_out[0]
-        return super()._loss_inputs(batch, forward_out)
+        return batch, forward_out
 
 
 @storable
@@ -148,7 +148,7 @@ class BERTLossReduction(Reduction):
     def _loss_inputs(self, batch: Batch, forward_out: Any) -> tuple[Batch, Any]:
         if isinstance(forward_out, Mapping) and forward_out.get("loss_mask") is not None:
             batch = MicroBatch.of(batch).updated({"loss_mask": forward_out["loss_mask"]})
-        return super()._loss_inputs(batch, forward_out)
+        return batch, forward_out
 
 
 @storable
@@ -198,7 +198,7 @@ class _RankingReduction(Reduction):
             )
         if batch.get("input_ids") is None:  # on a later pipeline stage; only their number matters
             batch = batch.updated({"input_ids": forward_out})
-        return super()._loss_inputs(batch, forward_out)
+        return batch, forward_out
 
 
 @storable
@@ -252,7 +252,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         if self._differs_from_nemo and MicroBatch.of(batch or {}).groups.dp is not None:
             self._differs_from_nemo = False
             warn("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.")
-        return super()._loss_inputs(batch, forward_out)
+        return batch, forward_out
 
     def for_validation(self) -> Reduction:
         twin = super().for_validation()

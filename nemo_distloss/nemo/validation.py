@@ -34,7 +34,7 @@ def _counted_labels(batch: Batch) -> Tensor:
 
 
 def _mask_without_filler(batch: Batch, of_real_samples: Batch | None) -> Tensor:
-    """For samples that share a row. Filler comes last, so the tokens that count begin with the real samples'."""
+    """For samples that share a row. Filler comes last, so the unmasked tokens begin with the real samples'."""
     mask = batch["loss_mask"]
     if of_real_samples is None:
         return torch.zeros_like(mask)

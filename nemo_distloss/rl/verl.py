@@ -35,7 +35,7 @@ def linear_cross_entropy(
     check_float("hidden", hidden)
     check_integer("labels", labels)
     vocab = Vocab(None, dist_process_group)
-    options = HeadOptions(skip_ignored=False)  # verl's labels all count, so nothing is gained by waiting to look
+    options = HeadOptions(skip_ignored=False)  # verl masks no label, so a host sync would gain nothing
     rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
     head = Head(FusedLogits(rows, weight, None, vocab, options, partial_hidden_grad=True, wide_logits=True))
     log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)

@@ -39,7 +39,7 @@ def cross_entropy(
         logits: ``[..., columns on this rank]``.
         labels: ``[...]`` ids in the whole vocabulary, the same on every rank of the group.
         vocab: How the vocabulary is split and padded. ``None`` means ``Vocab()``.
-        ignore_index: The label of tokens that do not count. It may be a real id.
+        ignore_index: The label of masked tokens. It may be a real id.
         reduction: ``"none"``, ``"sum"`` or ``"mean"``. Where nothing counts, the mean is 0.
         token_weights: ``[...]``. They multiply each token's loss, and the mean divides by their sum.
             A token of weight 0 is ignored.
@@ -92,16 +92,16 @@ def linear_cross_entropy(
         labels: ``[...]``, always whole.
         bias: ``[columns on this rank]``.
         sequence_parallel: Dimension 0 of ``hidden`` is split evenly over the vocabulary's group.
-        schedule: How memory is spent. ``"keep"`` holds the logits once, for three matrix products.
+        schedule: How memory is spent. ``"keep"`` holds the logits once, for three GEMMs.
             ``"chunk"`` holds a chunk of them and the weight's gradient in fp32, also for three, and serves
             only a sum or a mean. ``"recompute"`` holds a slab of columns, for four. ``"auto"`` takes the
             smaller of the first two, or ``"recompute"`` where that would be a ``"chunk"`` that cannot serve.
         chunk_size: No more logits exist at once than so many rows have. It is the same on every rank.
             By default a chunk is about 100 MiB on a CPU and 768 MiB on a GPU, and ``"keep"`` has no bound.
-        skip_ignored: Multiply only the rows that count. Finding them makes the host wait for a GPU once;
-            ``False`` multiplies every row and never waits.
+        skip_ignored: Multiply only the unmasked rows. On a GPU, finding them is one host sync.
+            ``False`` multiplies every row and has no host sync.
 
-    The other arguments are those of :func:`cross_entropy`.
+    The other arguments are those of ``cross_entropy``.
     """
     options = HeadOptions(schedule, chunk_size, skip_ignored)
     head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
@@ -148,7 +148,7 @@ def dist_cross_entropy(
             Nothing is predicted across a boundary.
         token_weights: Aligned with ``labels``, and shifted with them.
 
-    The other arguments are those of :func:`cross_entropy`.
+    The other arguments are those of ``cross_entropy``.
     """
     head = Head(Logits(logits, vocab, overwrite_logits))
     if logits.dim() != 3:

@@ -31,9 +31,9 @@ def divergence(
         kind: ``"forward_kl"`` is ``KL(p || q)``, and ``"reverse_kl"`` is ``KL(q || p)``. ``"jsd"`` is
             ``beta * KL(p || m) + (1 - beta) * KL(q || m)``, with ``m = beta * p + (1 - beta) * q``.
         temperature: Divides both models' logits. The result is not multiplied by its square.
-        mask: ``[...]``, true for the tokens that count.
-        reduction: ``"none"``, ``"sum"``, or the ``"mean"`` over the tokens that count.
-        vocab: As in :func:`cross_entropy`.
+        mask: ``[...]``, true for the unmasked tokens.
+        reduction: ``"none"``, ``"sum"``, or the ``"mean"`` over the unmasked tokens.
+        vocab: As in ``cross_entropy``.
     """
     return Head(Logits(logits, vocab)).divergence(
         teacher_logits, kind=kind, beta=beta, temperature=temperature, mask=mask, reduction=reduction
@@ -59,10 +59,10 @@ def linear_divergence(
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> Tensor:
-    """:func:`divergence` through the fused head, which :func:`linear_cross_entropy` describes.
+    """``divergence`` through the fused head, which ``linear_cross_entropy`` describes.
 
     The teacher's tensors are split as the student's are, and may have another hidden size and dtype. A sum or a mean
-    takes four matrix products, and a chunk of each model's logits.
+    takes four GEMMs, and a chunk of each model's logits.
     """
     options = HeadOptions(schedule, chunk_size, skip_ignored)
     head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))

@@ -149,7 +149,7 @@ class VocabParallelEmbedding1D(_SplitEmbedding):
         padding = padding if padding is not None and 0 <= padding < rows else None
         if rows and self.max_norm is None and not self.scale_grad_by_freq:
             found = torch.where(here[..., None], nn.functional.embedding(local * here, self.weight, padding), 0)
-        else:  # a stand-in for other ranks' ids would be renormalised and counted, so select, and wait for the device
+        else:  # a stand-in for other ranks' ids would be renormalised and counted, so select, at a host sync
             options = self.max_norm, self.norm_type, self.scale_grad_by_freq
             found = self.weight.new_zeros(*ids.shape, self.embedding_dim)
             found[here] = nn.functional.embedding(local[here], self.weight, padding, *options)

@@ -11,7 +11,7 @@ from nemo_distloss._checks import check_float, check_range, check_shape
 from nemo_distloss.kernels.interface import Summary
 
 # Takes an op's results for any run of rows, then their part of each per-token tensor, and returns their summed loss.
-# Some of those rows may not count.
+# Some of those rows may be masked.
 SumFormula: TypeAlias = Callable[..., Tensor]
 
 
@@ -45,13 +45,13 @@ class CrossEntropy:
 
 
 def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tensor, *per_token: Tensor) -> Tensor:
-    """A user's ``formula`` as a ``SumFormula``. It never sees a row that does not count, which may hold a NaN."""
+    """A user's ``formula`` as a ``SumFormula``. It never sees a masked row, which may hold a NaN."""
     index = _unmasked_rows(counts)
     seen = counts[index]
     nothing_counts = ~seen.any()
 
     def pick(values: Tensor, sign: int = 1) -> Tensor:
-        """If no row counts, a made-up one stands in, at which a quotient, root or logarithm has a finite slope."""
+        """If every row is masked, a made-up one stands in, at which a quotient, root or log has a finite slope."""
         return values[index].masked_fill(nothing_counts, sign * 0.5 if values.is_floating_point() else 1)
 
     tokens = TokenLogProbs(pick(rows.log_prob, -1), None if rows.entropy is None else pick(rows.entropy), seen)
@@ -63,7 +63,7 @@ def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tens
 
 
 def _unmasked_rows(counts: Tensor) -> Tensor:
-    """Their indices, rising. Where finding their number would be a wait, repeats stand in for the other rows."""
+    """Their indices, rising. Where finding their number would be a host sync, repeats stand in for the other rows."""
     if _is_free_to_read(counts) or not len(counts):
         return counts.nonzero()[:, 0]
     first = counts.int().argmax()

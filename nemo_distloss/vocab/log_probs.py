@@ -37,7 +37,7 @@ def token_log_probs(
     """Each label's log-probability and, on request, each row's entropy. Both are differentiable.
 
     The logits are soft-capped first, then divided by ``temperature``. The other arguments and the
-    collectives are those of :func:`cross_entropy`.
+    collectives are those of ``cross_entropy``.
     """
     return Head(Logits(logits, vocab, overwrite_logits)).token_log_probs(
         labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
@@ -60,7 +60,7 @@ def linear_token_log_probs(
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> TokenLogProbs:
-    """:func:`token_log_probs` through the fused head, which :func:`linear_cross_entropy` describes."""
+    """``token_log_probs`` through the fused head, which ``linear_cross_entropy`` describes."""
     options = HeadOptions(schedule, chunk_size, skip_ignored)
     head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.token_log_probs(
@@ -78,9 +78,9 @@ def log_probs_at(
 ) -> Tensor:
     """The log-probabilities of K ids for each token, as ``[..., K]``.
 
-    ``ids`` is ``[..., K]`` and may repeat. An id of -1 is none and gives 0, and a token without any does not count.
+    ``ids`` is ``[..., K]`` and may repeat. An id of -1 is none and gives 0, and a token without any is masked.
     Under TP each chunk of rows costs one all-gather of a few numbers a row, and one all-reduce of K. The other
-    arguments are those of :func:`token_log_probs`.
+    arguments are those of ``token_log_probs``.
     """
     return Head(Logits(logits, vocab)).log_probs_at(ids, temperature=temperature, softcap=softcap)
 
@@ -99,7 +99,7 @@ def linear_log_probs_at(
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> Tensor:
-    """:func:`log_probs_at` through the fused head, which :func:`linear_cross_entropy` describes."""
+    """``log_probs_at`` through the fused head, which ``linear_cross_entropy`` describes."""
     options = HeadOptions(schedule, chunk_size, skip_ignored)
     head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.log_probs_at(ids, temperature=temperature, softcap=softcap)
@@ -162,7 +162,7 @@ def compute_log_probs(
         cp_grad: What the trainer does with parameter gradients over CP. ``"sum"`` leaves ours as they
             are; ``"mean"`` multiplies them by the group's size.
 
-    The other arguments are those of :func:`token_log_probs`.
+    The other arguments are those of ``token_log_probs``.
     """
     head = Head(Logits(logits, vocab, overwrite_logits))
     options = {"ignore_index": ignore_index, "temperature": temperature, "softcap": softcap}
@@ -188,7 +188,7 @@ def linear_compute_log_probs(
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> SequenceLogProbs:
-    """:func:`compute_log_probs` through the fused head, which :func:`linear_cross_entropy` describes.
+    """``compute_log_probs`` through the fused head, which ``linear_cross_entropy`` describes.
 
     ``hidden`` is ``[batch, positions, H]``, so here ``sequence_parallel`` splits dimension 1.
     """

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from nemo_distloss.kernels.experts import small_gemms as small_products
+from nemo_distloss.kernels.experts import small_gemms as small_gemms
 from nemo_distloss.kernels.experts.activation import activate, activate_backward
 from nemo_distloss.kernels.experts.rows import RowSums, gather_sum, take_rows
 from tests.dense import assert_near, leaf
@@ -78,11 +78,11 @@ def test_small_products(dtype, height, width):
     of_row = stacked.double()[torch.tensor(experts).repeat_interleave(torch.tensor(sizes))]
     for rows, like, weights in [(narrow, wide, of_row), (wide, narrow, of_row.mT)]:
         out = torch.full_like(like, math.nan)
-        small_products.multiply(rows, stacked, experts, sizes, out, transposed=rows is wide)
+        small_gemms.multiply(rows, stacked, experts, sizes, out, transposed=rows is wide)
         assert_near(out, (rows.double()[:, None] @ weights)[:, 0], TOLERANCES[dtype])
     expected = stacked.double().clone()
     stacked[2] = stacked[4] = math.nan
-    small_products.weight_grads(narrow, wide, experts, sizes, stacked, adds_first=True)
+    small_gemms.weight_grads(narrow, wide, experts, sizes, stacked, adds_first=True)
     for expert, left, right in zip(experts, narrow.double().split(sizes), wide.double().split(sizes), strict=True):
         expected[expert] = left.T @ right + expected[expert] * (expert == 1)
     assert_near(stacked, expected, TOLERANCES[dtype])

@@ -1,5 +1,6 @@
 """With no option given, a step is right or it raises."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -162,3 +163,33 @@ def test_a_middle_stage_needs_no_plain_batch(megatron_ranks):
     batches = [ROW | {"attention_mask": CAUSAL, "padding_mask": torch.zeros(1, LENGTH, dtype=torch.bool)}] * 3
     results = megatron_ranks(3, trained_on, batches, reads=on_the_end_stages, pp=3, num_layers=3)
     assert_exact(results[::-1], lambda weights: dense_mean(weights, sequences_of(ROW)))
+
+
+def without_a_finaliser():
+    core, model = gpt_in_ddp(pp=2)
+    core.config.finalize_model_grads_func = None  # which is the config's default
+    step = ForwardStep(vocab_size=VOCABULARY, num_microbatches=4)
+    reports = run_schedule(step, model, iter(micro_batches(text(8))), 4, 2)
+    loss = step.objective.metrics(step.objective.reduce(reports))["loss"] if reports else None
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=loss)
+
+
+def test_a_pipeline_needs_no_finaliser(megatron_ranks):
+    results = megatron_ranks(2, without_a_finaliser)
+    assert_exact(results[::-1], lambda weights: dense_mean(weights, sequences_of(text(8))))
+
+
+def by_hand_after_inference():
+    core, model = gpt_in_ddp()
+    batches = micro_batches(text(8))
+    model_log_probs(model, batches[:2], vocab_size=VOCABULARY)  # which leaves its last number on the layers
+    step = ForwardStep(num_microbatches=1)
+    for batch in batches[1:3]:
+        output, loss_func = step(iter([batch]), model)
+        loss_func(output)[0].backward()
+        assert "set_is_first_microbatch" not in vars(model)
+    assert copy.deepcopy(core.config).num_layers == 2
+
+
+def test_a_step_without_a_schedule_leaves_nothing_on_the_model(megatron_ranks):
+    megatron_ranks(1, by_hand_after_inference)

@@ -25,7 +25,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from nemo_distloss.losses import MaskedTokenLoss
 from nemo_distloss.models.layers.local import Norm
 from tests.megatron.test_batches import mean_over_sequences
-from tests.megatron.test_multi_token import MTP, depth_means
+from tests.megatron.test_multi_token import MTP, mtp_means
 from tests.parity import assert_exact
 
 pytestmark = since(21)
@@ -90,6 +90,6 @@ def test_multi_token_prediction(megatron_ranks):
     sequences = sequences_of(text(4), BOUNDARIES)
 
     def objective(weights):
-        return dense_mean(as_llama(weights), sequences) + 0.3 * depth_means(as_llama(weights), sequences)[0].sum()
+        return dense_mean(as_llama(weights), sequences) + 0.3 * mtp_means(as_llama(weights), sequences)[0].sum()
 
     assert_exact(results, objective)

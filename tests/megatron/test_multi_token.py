@@ -33,7 +33,7 @@ MTP = {"mtp_num_layers": 2, "mtp_loss_scaling_factor": 0.6}
 NEEDS_NO_METADATA = pytest.mark.skipif(RELEASE == (0, 16), reason="a later stage cannot list its weights there")
 
 
-def depth_means(weights, sequences):
+def mtp_means(weights, sequences):
     """Each depth's mean loss, acceptance rate and count."""
     totals = torch.zeros(2, 3, dtype=torch.float64)
     for sequence in sequences:
@@ -48,8 +48,8 @@ def depth_means(weights, sequences):
 
 
 def assert_matches(results, sequences):
-    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * depth_means(w, sequences)[0].sum())
-    losses, rates, _ = depth_means(whole(results, "weights"), sequences)
+    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * mtp_means(w, sequences)[0].sum())
+    losses, rates, _ = mtp_means(whole(results, "weights"), sequences)
     for depth in (1, 2):
         assert results[0].metrics[f"mtp_{depth}_loss"] == pytest.approx(losses[depth - 1].item(), 1e-5)
         assert results[0].metrics[f"mtp_{depth}_acceptance_rate"] == pytest.approx(rates[depth - 1].item(), 1e-5)
@@ -96,7 +96,7 @@ def test_only_an_alignment_losss_own_option_trains_the_depths(megatron_ranks, ki
     before = whole(plain, "grads")
     assert not any(grad.any() for key, grad in before.items() if key.startswith("mtp."))
     weights = {key: dense.leaf(value) for key, value in whole(asked, "weights").items()}
-    added = 0.1 * depth_means(weights, sequences_of(text(8)))[0].sum()
+    added = 0.1 * mtp_means(weights, sequences_of(text(8)))[0].sum()
     assert asked[0].loss - plain[0].loss == pytest.approx(added.item(), 1e-4)
     expected = torch.autograd.grad(added, list(weights.values()), materialize_grads=True)
     after = whole(asked, "grads")
@@ -138,7 +138,7 @@ def test_depths_can_be_weighted_and_divided_by_the_main_tokens(megatron_ranks):
     sequences = sequences_of(text(8))
 
     def objective(weights):
-        losses, _, counts = depth_means(weights, sequences)
+        losses, _, counts = mtp_means(weights, sequences)
         return dense_mean(weights, sequences) + 0.15 * (losses * counts).sum() / text(8)["loss_mask"].sum()
 
     assert_exact(results, objective)
@@ -151,7 +151,7 @@ def test_detached_heads_train_nothing_but_themselves(megatron_ranks):
 
     def objective(weights):
         detached = {key: value if key.startswith("mtp.") else value.detach() for key, value in weights.items()}
-        return dense_mean(weights, sequences) + 0.3 * depth_means(detached, sequences)[0].sum()
+        return dense_mean(weights, sequences) + 0.3 * mtp_means(detached, sequences)[0].sum()
 
     assert_exact(results, objective)
 
@@ -165,7 +165,7 @@ def plans_of_a_step():
     return [(plan.rows, plan.nbytes) for plan in plans]
 
 
-def test_each_depth_holds_one_chunk_and_no_gradient_of_its_own(megatron_ranks):
+def test_each_mtp_layer_holds_one_chunk_and_no_gradient_of_its_own(megatron_ranks):
     rows = [text(2)["loss_mask"][:, depth:].sum() for depth in range(3)]
     assert megatron_ranks(1, plans_of_a_step) == [[(count, 4 * 64 * 4) for count in rows]]  # rows, columns, bytes
 

@@ -8,7 +8,7 @@ import torch
 
 from nemo_distloss.moe import ExpertBias, Experts, ModuleExperts, MoeLayer, TopKRouter
 from nemo_distloss.moe.dispatch import Work
-from nemo_distloss.moe.grouped import GroupedProducts, SeparateProducts, grouped
+from nemo_distloss.moe.grouped import GroupedGemms, SeparateGemms, grouped
 from nemo_distloss.moe.permutation import sort_by_expert
 from tests import dense_models
 from tests.costs import Costs
@@ -18,7 +18,7 @@ needs_grouped_mm = pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class LeavesNans(GroupedProducts):
+class LeavesNans(GroupedGemms):
     """In what a GPU may leave unwritten."""
 
     def multiply(self, rows, stacked):
@@ -31,7 +31,7 @@ class LeavesNans(GroupedProducts):
 @pytest.mark.parametrize(
     ("products", "dtype", "tolerance"),
     [
-        (SeparateProducts, torch.float64, 1e-12),
+        (SeparateGemms, torch.float64, 1e-12),
         pytest.param(lambda permutation: LeavesNans(permutation, True), torch.bfloat16, 0.02, marks=needs_grouped_mm),
     ],
     ids=["separate", "grouped"],

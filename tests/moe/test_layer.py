@@ -112,11 +112,11 @@ def test_tiles_and_dropped_choices(monkeypatch, backend, tile):
     monkeypatch.setattr(looped, "_CPU_TILE", tile)
     monkeypatch.setenv("DISTLOSS_BACKEND", backend)
     layer, tokens = build(TopKRouter(2, capacity_factor_train=0.6, normalize=True)), leaf(torch.randn(20, 6).double())
-    seats, kept, choices = [6] * 4, set(), layer.gate(tokens).topk(2).indices
+    slots, kept, choices = [6] * 4, set(), layer.gate(tokens).topk(2).indices
     for choice in range(2):
         for token, expert in enumerate(choices[:, choice].tolist()):
-            seats[expert] -= 1
-            kept |= {(token, expert)} if seats[expert] >= 0 else set()
+            slots[expert] -= 1
+            kept |= {(token, expert)} if slots[expert] >= 0 else set()
     inputs, result = (tokens, *layer.parameters()), layer(tokens)
     expected = dense_models.moe(*inputs, k=2, kept=kept)[0]
     assert result.dropped == 40 - len(kept) > 0
@@ -156,13 +156,13 @@ def test_top_2_at_perfect_balance_drops_nothing():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "training", "seats"),
+    ("tokens", "training", "slots"),
     [(3, True, 3), (9, True, 4), (18, True, 6), (21, True, 6), (23, True, 8), (18, False, 10)],
 )
-def test_capacity(tokens, training, seats):
+def test_capacity(tokens, training, slots):
     logits, padding = torch.eye(4)[:1].repeat(tokens + 5, 1), torch.arange(tokens + 5) < 5
     experts = Top1Router().train(training)(logits, padding).experts
-    assert (experts[:, 0] == 0).nonzero()[:, 0].tolist() == list(range(5, 5 + seats))
+    assert (experts[:, 0] == 0).nonzero()[:, 0].tolist() == list(range(5, 5 + slots))
 
 
 @pytest.mark.parametrize("factor", [1e18, 1e30, 1e308])

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from nemo_distloss.losses import BlendLoss
 from nemo_distloss.nemo.step import data_step
 from tests.megatron.harness import dense_mean, sequences_of
-from tests.megatron.test_multi_token import MTP, depth_means
+from tests.megatron.test_multi_token import MTP, mtp_means
 from tests.nemo.harness import one_step, run, text_samples
 from tests.nemo.test_gpt import distloss, logits_of
 from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
@@ -51,9 +51,9 @@ def test_multi_token_prediction_and_a_blend(megatron_ranks):
     loss = partial(distloss, BlendLoss(datasets=2))
     results = run(megatron_ranks, settings, loss, samples=rows_of(batch), held_out=rows_of(batch))
     sequences = sequences_of(batch | {"loss_mask": batch["loss_mask"].bool()})
-    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * depth_means(w, sequences)[0].sum())
+    assert_exact(results, lambda w: dense_mean(w, sequences) + 0.3 * mtp_means(w, sequences)[0].sum())
     weights = whole(results, "weights")
-    expected = {"mtp_2_loss": depth_means(weights, sequences)[0][1], "lm_loss/1": dense_mean(weights, sequences[1::2])}
+    expected = {"mtp_2_loss": mtp_means(weights, sequences)[0][1], "lm_loss/1": dense_mean(weights, sequences[1::2])}
     for name, value in expected.items():
         assert results[0].logged[name] == pytest.approx(value.item(), 1e-5)
         assert results[0].logged[f"val_{name}"] == pytest.approx(value.item(), 1e-5)

@@ -185,8 +185,9 @@ def test_trainer_test_gives_the_mean_of_our_loss_over_every_sample(megatron_rank
     assert results[0].extra["test_loss"] == pytest.approx(expected.item(), 1e-5)
 
 
-class PerSequenceModel(OwnLossModel):
+class PerSequenceModel(GptSubclass):
     average = "sequence"
+    training_loss_reduction = OwnLossModel.training_loss_reduction
 
 
 def test_without_the_callback_a_mean_per_sequence_is_exact_under_cp(megatron_ranks):

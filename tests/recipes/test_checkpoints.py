@@ -1,9 +1,11 @@
 """What a run keeps, what it does about files that were lost or damaged, and what it logs."""
 
+import errno
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import wandb
@@ -12,8 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.models.checkpoint.vetting import check_index
+from nemo_distloss.runs.store import lock
 from nemo_distloss.runs.store.checkpoints import step_of, surplus_checkpoints
 from tests.recipes.harness import assert_same_run, evaluate, lines, train
+from tests.recipes.test_stored_runs import TINY
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EVERY_2 = "trainer.checkpoint_interval=2"
@@ -118,14 +122,17 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("damage", [cut, garble, Path.unlink], ids=["cut", "garbled", "lost"])
-@pytest.mark.parametrize("name", READERS)
+DAMAGES = [
+    *((name, garble) for name in READERS),
+    *((name, cut) for name in READERS if name != "metrics.jsonl"),  # whose last line a kill may cut
+    *((name, Path.unlink) for name in READERS if name.startswith("checkpoints") or name == "tokenizer/tokenizer.json"),
+]
+
+
+@pytest.mark.parametrize(("name", "damage"), DAMAGES, ids=lambda value: getattr(value, "__name__", value))
 @pytest.mark.usefixtures("released_inputs")
 def test_a_damaged_file_is_named_in_one_line_before_any_rank_starts(tmp_path, capsys, name, damage):
     run = stored_run(tmp_path)
-    can_be_lost = name.startswith("checkpoints") or name == "tokenizer/tokenizer.json"
-    if (damage is Path.unlink and not can_be_lost) or (damage is cut and name == "metrics.jsonl"):
-        damage = garble
     damage(run / name)
     commands = {
         "train": f"train recipe=dpo out_dir={run}",
@@ -143,11 +150,57 @@ def test_a_damaged_file_is_named_in_one_line_before_any_rank_starts(tmp_path, ca
         assert (printed.out, (tmp_path / "new").exists()) == ("", False)
 
 
-@pytest.mark.parametrize("content", ["[]", "{}", '{"format": "2"}', '{"format": 2, "recipe": "gpt", "model": 1}'])
-def test_a_record_of_another_shape_is_damaged(tmp_path, capsys, content):
+@pytest.mark.parametrize("command", ["train recipe=dpo out_dir=run", "eval run", "export run new"])
+def test_a_lost_record_is_named(tmp_path, capsys, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (stored_run(tmp_path) / "run.json").unlink()
+    assert main(command.split()) == 1
+    assert "no run.json" in capsys.readouterr().err
+
+
+def test_a_lost_tokenizer_config_is_named(megatron_ranks, capsys):
+    train(megatron_ranks, "run")
+    Path("run/tokenizer/tokenizer_config.json").unlink()
+    for command in ("eval run", "export run new"):
+        assert main(command.split()) == 1
+        assert "tokenizer_config.json" in capsys.readouterr().err
+
+
+RESUMING = f"recipe=dpo {TINY} data.tokenizer=bytes data.path=tests/fixtures/pairs.jsonl trainer.max_steps=3"
+
+
+@pytest.mark.usefixtures("released_inputs")
+def test_a_lost_reference_stops_a_resumed_run(megatron_ranks, tmp_path):
+    run = stored_run(tmp_path)
+    (run / "reference.safetensors").unlink()
+    train(megatron_ranks, run, RESUMING, refused="reference.safetensors")
+
+
+@pytest.mark.parametrize(("damage", "steps"), [(Path.unlink, [2]), (cut, [0, 2])], ids=["lost", "cut"])
+@pytest.mark.usefixtures("released_inputs")
+def test_a_run_resumes_without_all_its_metrics(megatron_ranks, tmp_path, damage, steps):
+    run = stored_run(tmp_path)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write(" " * 50)  # so that half of the file holds the first line
+    damage(run / "metrics.jsonl")
+    rows = train(megatron_ranks, run, RESUMING)
+    assert [row["step"] for row in rows] == steps
+    assert rows[-1]["loss"] == pytest.approx(lines(FIXTURES / "dpo-4-steps.jsonl")[2]["loss"], 1e-4)
+
+
+RECORDS = {
+    "[]": "format is missing",
+    "{}": "format is missing",
+    '{"format": "2"}': "format is '2'",
+    '{"format": 2, "recipe": "gpt", "model": 1}': "model.class is missing",
+}
+
+
+@pytest.mark.parametrize(("content", "problem"), RECORDS.items())
+def test_a_record_of_another_shape_is_damaged(tmp_path, capsys, content, problem):
     (tmp_path / "run.json").write_text(content)
     assert main(["eval", str(tmp_path)]) == 1
-    assert "run.json is damaged" in capsys.readouterr().err
+    assert f"run.json is damaged: {problem}" in capsys.readouterr().err
 
 
 def flip_a_bit(path, place):
@@ -205,3 +258,11 @@ def test_the_loggers_get_every_step_across_a_resume(megatron_ranks, tmp_path):
     logs = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert {log.name for log in logs} == {f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"}
     assert all(word in log.read_bytes() for log in logs for word in (b"our-project", b"val_loss"))
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_is_named_and_gets_no_marker(tmp_path, capsys, number):
+    with mock.patch("fcntl.flock", side_effect=OSError(number, "no locks")):
+        for _ in range(2):
+            lock.acquire(tmp_path)
+            assert "has no locks" in capsys.readouterr().out

@@ -4,7 +4,8 @@ import pytest
 
 from nemo_distloss import configs
 from nemo_distloss.recipes import recipes
-from nemo_distloss.runs.config.compose import as_yaml, keys_of, load, schema_of
+from nemo_distloss.runs.config.compose import as_yaml, from_overrides, keys_of, load, resolve, schema_of
+from nemo_distloss.runs.config.validate import validate
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_a_tilde_is_the_home_folder():
 
 
 def test_every_preset_loads():
-    recipes = {
+    recipe_of = {
         "tiny_bert": "bert",
         "bert": "bert",
         "sentences": "bert",
@@ -100,7 +101,7 @@ def test_every_preset_loads():
     for file in Path(configs.__file__).parent.glob("*/*.yaml"):
         source = ["model.source=gpt2"] * (file.stem == "pretrained")
         assert load(
-            recipes(), [f"recipe={recipes.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]
+            recipes(), [f"recipe={recipe_of.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]
         ).out_dir
 
 
@@ -215,3 +216,11 @@ def test_the_interleaved_pipeline_that_would_deadlock_is_refused():
         load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=4"])
     assert load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=2"]).parallel.vp == 2
     assert load(recipes(), ["recipe=gpt", *layout, "data.micro_batch_size=4"]).parallel.vp == 2
+
+
+def test_validating_a_config_changes_nothing():
+    overrides = ["recipe=sft", "model=moe_top2", "parallel.tp=2", "model.lora.rank=2", "model.lora.targets=linear_proj"]
+    config = resolve(recipes(), list(from_overrides(overrides)))
+    before = as_yaml(config)
+    validate(config, config.definition)
+    assert as_yaml(config) == before

@@ -14,6 +14,7 @@ from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.recipes import recipes
 from nemo_distloss.runs.config.evaluation import evaluated
 from tests.recipes.harness import evaluate, lines, train
+from tests.recipes.test_stored_runs import RUNS, TINY
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -113,8 +114,10 @@ def test_megatrons_indexed_files(megatron_ranks, tmp_path):
 def test_a_run_of_the_release(megatron_ranks, tmp_path, recipe):
     run = shutil.copytree(FIXTURES / recipe, tmp_path / "run")
     Tokenizer(encoder=recipe == "bert").tokenizer.save_pretrained(run / "tokenizer")
-    trained = lines(run / "metrics.jsonl")[-1]["loss"]
-    assert evaluate(megatron_ranks, run)["val_loss"] == pytest.approx(trained, 0.05)
+    result = evaluate(megatron_ranks, run)
+    data = f"data.tokenizer=bytes data.path=tests/fixtures/{RUNS[recipe]}"
+    train(megatron_ranks, run, f"recipe={recipe} {TINY} {data} trainer.max_steps=2")  # which only validates
+    assert_as_validated(result, run)
 
 
 @pytest.mark.parametrize(

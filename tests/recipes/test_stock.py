@@ -18,7 +18,7 @@ from nemo_run.cli.cli_parser import parse_cli_args
 from nemo_run.cli.lazy import LazyEntrypoint
 
 import nemo_distloss.recipes.factories  # noqa: F401  (which registers them)
-from examples import slurm
+from examples import focal_training, slurm
 from examples.focal_loss import FocalLoss
 from nemo_distloss import DistLoss, _console
 from nemo_distloss.data.module import Tokenizer
@@ -59,6 +59,15 @@ def pretrain(name, words, folder, loss=None):
     if loss:
         recipe.trainer.callbacks.append(run.Config(DistLoss, loss))
     return finish(recipe)
+
+
+def tutorials_last_step():
+    return finish(focal_training.small_recipe())
+
+
+def test_the_tutorials_example(megatron_ranks):
+    (metrics,) = megatron_ranks(1, tutorials_last_step)
+    assert metrics["focal"] == pytest.approx(math.log(50257), 0.02)
 
 
 def test_mixtral_with_our_experts(megatron_ranks, tmp_path):

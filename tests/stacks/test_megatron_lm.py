@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from examples import megatron_lm as example
 from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
-from tests.megatron.test_multi_token import depth_means
+from tests.megatron.test_multi_token import mtp_means
 from tests.stacks.harness import (
     GLOBAL_BATCH,
     STEPS,
@@ -217,7 +217,7 @@ def test_multi_token_prediction(megatron_ranks, corpus, ranks, flags, options):
 
     def objective(weights, step):
         sequences = sequences_in(results, step)
-        return dense_mean(weights, sequences) + 0.3 * depth_means(weights, sequences)[0].sum()
+        return dense_mean(weights, sequences) + 0.3 * mtp_means(weights, sequences)[0].sum()
 
     assert_steps_exact(results, objective)
     assert set(re.findall(r"\| ([\w ]+) PPL", results[-1].printed)) == {"lm loss", "mtp_1 loss", "mtp_2 loss"}

@@ -86,7 +86,7 @@ def test_where_nothing_counts_the_sum_is_zero_and_backward_runs(head):
     loss = head.sum_over_tokens(lambda tokens: 1 / tokens.log_probs, torch.full((5,), -100)).loss
     loss.backward()
     assert loss == 0
-    assert not head.weight.grad.any()
+    assert not head.source.weight.grad.any()
 
 
 @pytest.mark.parametrize("schedule", ["chunk", "recompute"])
@@ -105,8 +105,8 @@ def test_a_chunk_in_which_nothing_counts_leaves_the_formulas_parameters_finite(m
 def test_a_formula_may_ignore_the_log_probs(head):
     labels = torch.arange(5)
     loss = head.sum_over_tokens(lambda tokens: tokens.entropy, labels, entropy=True).loss
-    expected = dense.log_probs_and_entropy(head.hidden.double() @ head.weight.double().T, labels)[1].sum()
-    assert_near(*(torch.autograd.grad(value, head.weight)[0] for value in (loss, expected)))
+    expected = dense.log_probs_and_entropy(head.hidden.double() @ head.source.weight.double().T, labels)[1].sum()
+    assert_near(*(torch.autograd.grad(value, head.source.weight)[0] for value in (loss, expected)))
 
 
 @pytest.mark.parametrize(

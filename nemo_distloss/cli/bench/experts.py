@@ -1,4 +1,4 @@
-"""Our MoE layer, beside Megatron's and the bare expert products."""
+"""Our MoE layer, beside Megatron's and the bare expert GEMMs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +18,8 @@ from nemo_distloss.cli.bench.measure import Case, Contender
 from nemo_distloss.megatron import moe_spec
 
 
-def _bare_products(counts: list[int], fc1: Tensor, fc2: Tensor) -> Callable[[], None]:
-    """Each expert's six products on its own tokens, into memory that already exists."""
+def _bare_gemms(counts: list[int], fc1: Tensor, fc2: Tensor) -> Callable[[], None]:
+    """Each expert's six GEMMs on its own tokens, into memory that already exists."""
     (_, width, ffn), total = fc2.shape, sum(counts)
     x, pre, hidden, y = (torch.randn(total, n, device=fc1.device).split(counts) for n in (width, 2 * ffn, ffn, width))
     x_out, pre_out, hidden_out = (torch.randn(max(counts), n, device=fc1.device) for n in (width, 2 * ffn, ffn))
@@ -79,7 +79,7 @@ def _case(experts: int, ffn: int, device: torch.device, shrink: int) -> Case:
         f"MoE layer, {tokens} tokens, width {width}, top-2 of {experts} SwiGLU experts of width {ffn}, fp32",
         {"nemo_distloss": _contender(ours, hidden), "Megatron": _contender(theirs, hidden)},
         {
-            "bare expert products": _bare_products(counts, fc1, fc2),
+            "bare expert GEMMs": _bare_gemms(counts, fc1, fc2),
             "ours on ten times the tokens": _contender(ours, longer),
         },
         [hidden, fc1, fc2],

@@ -33,8 +33,8 @@ class Inputs:
         self.tolerance = 3e-2 if on_gpu else 5e-3  # Megatron's fused loss rounds to bf16
         self.title = f"{rows} x {width} x {size}, {'bf16' if on_gpu else 'fp32'}"
 
-    def _products(self, counts: Sequence[int]) -> dict[str, Callable[[], object]]:
-        """Whole products into memory that already exists."""
+    def _gemms(self, counts: Sequence[int]) -> dict[str, Callable[[], object]]:
+        """Whole GEMMs into memory that already exists."""
         if not counts:
             return {}
         hidden = self.hidden.detach()
@@ -49,12 +49,12 @@ class Inputs:
             torch.mm(logits, weight, out=hidden_grad)
             torch.mm(logits.T, hidden, out=weight_grad)
 
-        return {f"{count} bare products": partial(run, count) for count in counts}
+        return {f"{count} bare GEMMs": partial(run, count) for count in counts}
 
-    def case(self, title: str, losses: dict[str, Loss], products: Sequence[int] = ()) -> Case:
+    def case(self, title: str, losses: dict[str, Loss], gemms: Sequence[int] = ()) -> Case:
         factors = self.hidden, self.weight
         contenders = {name: with_gradients(loss, *factors) for name, loss in losses.items()}
-        return Case(f"{title}, {self.title}", contenders, self._products(products), factors, self.tolerance)
+        return Case(f"{title}, {self.title}", contenders, self._gemms(gemms), factors, self.tolerance)
 
 
 def _under_each(loss: Callable[..., Tensor], *schedules: Schedule) -> dict[str, Loss]:
@@ -86,7 +86,7 @@ def _peers(labels: Tensor) -> dict[str, Loss]:
 def linear_cross_entropy(device: torch.device, shrink: int, shape: Shape | None = None) -> Case:
     inputs = Inputs(device, shrink, shape)
     ours = _under_each(partial(dl.linear_cross_entropy, labels=inputs.labels), "chunk", "keep", "recompute")
-    return inputs.case("linear_cross_entropy", ours | _peers(inputs.labels), products=(3, 4))
+    return inputs.case("linear_cross_entropy", ours | _peers(inputs.labels), gemms=(3, 4))
 
 
 def linear_cross_entropy_ignored(device: torch.device, shrink: int) -> Case:
@@ -132,7 +132,7 @@ def sum_over_tokens(device: torch.device, shrink: int) -> Case:
         return _clipped_ratio(_plain_log_probs(hidden, weight, labels), *per_token).sum()
 
     losses: dict[str, Loss] = {OURS: ours, "torch.compile": torch.compile(plain)}
-    return inputs.case("a clipped-ratio loss with entropy", losses, products=(3,))
+    return inputs.case("a clipped-ratio loss with entropy", losses, gemms=(3,))
 
 
 def _log_probs_loss(hidden: Tensor, weight: Tensor, labels: Tensor, schedule: Schedule = "auto") -> Tensor:
@@ -149,7 +149,7 @@ def linear_token_log_probs(device: torch.device, shrink: int) -> Case:
 
     losses = _under_each(partial(_log_probs_loss, labels=inputs.labels), "recompute", "keep")
     losses["torch.compile"] = torch.compile(plain)
-    return inputs.case("linear_token_log_probs with entropy", losses, products=(3, 4))
+    return inputs.case("linear_token_log_probs with entropy", losses, gemms=(3, 4))
 
 
 def linear_long(device: torch.device, shrink: int) -> Case:

@@ -69,7 +69,7 @@ def policy_loss(device: torch.device, shrink: int) -> Case:
     losses = _with_plain(partial(_our_grpo, batch=batch), partial(_plain_grpo, batch=batch))
     if installed("liger_kernel"):
         losses["Liger-Kernel, chunked"] = _ligers_grpo(batch)
-    return inputs.case("PolicyLoss: a clipped ratio and a KL", losses, products=(3,))
+    return inputs.case("PolicyLoss: a clipped ratio and a KL", losses, gemms=(3,))
 
 
 def _teacher(inputs: Inputs) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def linear_divergence(device: torch.device, shrink: int, kind: str = "forward_kl
         # At beta=0 it is the forward KL.
         liger = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=0.5 * (kind == "jsd"))
         losses["Liger-Kernel, chunked"] = lambda hidden, weight: liger(hidden, weight, *teacher.values(), inputs.labels)
-    return inputs.case(f"linear_divergence, {kind}", losses, products=(4,))
+    return inputs.case(f"linear_divergence, {kind}", losses, gemms=(4,))
 
 
 linear_divergence_jsd = partial(linear_divergence, kind="jsd")

@@ -1,6 +1,6 @@
-"""Several experts' matrix products on a CPU, each on its own run of rows. Every tensor is contiguous.
+"""Several experts' GEMMs on a CPU, each on its own run of rows. Every tensor is contiguous.
 
-Threads share one small product badly. MKL's batched product gives each thread whole ones, of any sizes, but torch calls
+Threads share one small GEMM badly. MKL's batched GEMM gives each thread whole ones, of any sizes, but torch calls
 it only for equal sizes. So where torch is built with MKL, fp32 and fp64 call it directly.
 """
 
@@ -22,7 +22,7 @@ _MKL = {torch.float32: ("cblas_sgemm_batch", ctypes.c_float), torch.float64: ("c
 
 
 class _Matrices(NamedTuple):
-    """One operand of each product."""
+    """One operand of each GEMM."""
 
     addresses: list[int]
     stride: int  # between its rows as they are stored
@@ -61,7 +61,7 @@ def _batched(
     out: _Matrices,
     adds_first: bool = False,
 ) -> None:
-    """``shapes`` has each product's height, width and inner size."""
+    """``shapes`` has each GEMM's height, width and inner size."""
     count = len(shapes)
 
     def array(kind: Any, values: Sequence[float]) -> Any:

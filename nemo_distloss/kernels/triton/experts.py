@@ -1,4 +1,4 @@
-"""What stands between the experts' products, in Triton. activation.py and rows.py define what is computed."""
+"""What stands between the experts' GEMMs, in Triton. activation.py and rows.py define what is computed."""
 
 import torch
 import triton

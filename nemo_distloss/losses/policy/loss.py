@@ -190,6 +190,6 @@ class PolicyLoss(Loss):
 
 
 def _sequence_means(values: Tensor, mask: Tensor, batch: Batch) -> Tensor:
-    """At each token that counts, the mean over those of its whole sequence. One all-reduce over CP."""
+    """At each unmasked token, the mean over those of its whole sequence. One all-reduce over CP."""
     sums, lengths = sequence_sums(torch.stack([values, mask], dim=-1).double(), batch).unbind(-1)
     return torch.where(mask, per_token(sums / as_divisor(lengths), mask, batch), 0).to(values.dtype)

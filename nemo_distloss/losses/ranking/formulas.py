@@ -185,7 +185,7 @@ def in_batch_losses(
             positives and each kind of ids, and one reduce-scatter backward.
         clamp_scores: Clamp dot products to [-1, 1] as NeMo does, which silences their gradients outside.
 
-    The other arguments are those of :func:`hard_negative_losses`.
+    The other arguments are those of ``hard_negative_losses``.
     """
     ranking = Ranking(scale, label_smoothing, True, clamp_scores, resolve(gather_group, "dp"))
     return ranking(checked_examples(queries, positives, negatives, negative_mask, positive_ids, query_ids))[0]

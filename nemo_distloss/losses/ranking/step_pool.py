@@ -1,6 +1,6 @@
 """A loss over all of a step's embeddings, with one micro-batch's activations at a time.
 
-This is GradCache (Gao et al., 2021). The step driver embeds every micro-batch without gradients. The loss and its
+This is GradCache (Gao et al., 2021). The step first embeds every micro-batch without gradients. The loss and its
 gradient are taken on those embeddings, and each micro-batch then runs again and back-propagates its own rows of it.
 """
 

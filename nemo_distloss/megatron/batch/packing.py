@@ -24,7 +24,7 @@ def _joined(cu_seqlens: Tensor) -> Tensor:
 
 
 def as_one_row(batch: MicroBatch) -> MicroBatch:
-    """Models take one packed row. Megatron-LM packs several, each with as many cu_seqlens as it has positions."""
+    """Models take one packed row. Megatron-LM packs several, each whose ``cu_seqlens`` are as long as the row."""
     key = cu_seqlens_key(batch)
     if key is None or batch[key].dim() != 2 or batch.get("tokens") is None:
         return batch

@@ -61,6 +61,6 @@ def obstacle_to_fusing(model: LanguageModule, has_processor: bool) -> str | None
         f"{type(model).__name__} has its own forward, which may use the logits": not is_known_model(model),
         "weight gradients are deferred (defer_embedding_wgrad_compute)": config.defer_embedding_wgrad_compute,
         "the model scales its logits itself (use_mup)": output_scale(model) != 1 and not scales_hidden,
-        "the layer's product must be Megatron's (batch_invariant_mode)": getattr(config, "batch_invariant_mode", False),
+        "the layer's GEMM must be Megatron's (batch_invariant_mode)": getattr(config, "batch_invariant_mode", False),
     }
     return next((reason for reason, present in obstacles.items() if present), None)

@@ -122,20 +122,20 @@ class AuxiliaryLosses:
 
     def log(self, values: dict[str, Tensor], layer_number: int) -> None:
         """Each value is whole, so Megatron has only to average it over DP."""
-        depth = self.config.num_layers + (self.config.mtp_num_layers or 0)
+        num_layers = self.config.num_layers + (self.config.mtp_num_layers or 0)
         for name in loss_weights(self.config):
-            _add_to_megatrons_log(_LOGGED_AS[name], values[name] / self.calls, layer_number, depth)
+            _add_to_megatrons_log(_LOGGED_AS[name], values[name] / self.calls, layer_number, num_layers)
 
 
-def _add_to_megatrons_log(name: str, value: Tensor, layer_number: int, depth: int) -> None:
-    """Its table is the process's, and keeps the depth of the first model. A shallower one's entry makes way."""
+def _add_to_megatrons_log(name: str, value: Tensor, layer_number: int, num_layers: int) -> None:
+    """Its table is the process's, and keeps the first model's number of layers. A shorter entry is replaced."""
     if hasattr(moe_utils, "get_moe_metrics_tracker"):
         tracker = moe_utils.get_moe_metrics_tracker()
-        if name in tracker.metrics and len(tracker.metrics[name].values) < depth:
+        if name in tracker.metrics and len(tracker.metrics[name].values) < num_layers:
             del tracker.metrics[name]
-        tracker.record(name, value, layer_number, depth)
+        tracker.record(name, value, layer_number, num_layers)
     else:
         entries = moe_utils.get_moe_layer_wise_logging_tracker()
-        if name in entries and len(entries[name]["values"]) < depth:
+        if name in entries and len(entries[name]["values"]) < num_layers:
             del entries[name]
-        moe_utils.save_to_aux_losses_tracker(name, value, layer_number, depth)
+        moe_utils.save_to_aux_losses_tracker(name, value, layer_number, num_layers)

@@ -19,9 +19,9 @@ def moe_metrics(chunks: Sequence[MegatronModule]) -> dict[str, float]:
     config = chunks[0].config
     if getattr(config, "num_moe_experts", None) is None:
         return {}
-    depth = config.num_layers + (getattr(config, "mtp_num_layers", None) or 0)
+    num_layers = config.num_layers + (getattr(config, "mtp_num_layers", None) or 0)
     width = len(FIGURES) + config.num_moe_experts
-    table = torch.zeros(depth, width, dtype=torch.float64, device=torch.cuda.current_device())
+    table = torch.zeros(num_layers, width, dtype=torch.float64, device=torch.cuda.current_device())
     for chunk in chunks:
         for layer in language_model(chunk).modules():
             if isinstance(layer, MegatronMoe) and layer.totals is not None:

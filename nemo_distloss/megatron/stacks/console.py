@@ -47,10 +47,13 @@ class Console:
         self.needs_correcting = False
         self._found: list[dict[str, Any]] = []  # an earlier run of this process may have left one too
         self._searches = 0
+        self._is_first_step = True  # in which the dict is still empty
 
     def correct(self, combine: Mapping[str, Combine]) -> None:
         """Call it once in each step, with the way in which each key's values are combined over steps."""
-        if self.needs_correcting and not self._found and self._searches < _MOST_SEARCHES:
+        may_search = not self._is_first_step and self._searches < _MOST_SEARCHES
+        self._is_first_step = False
+        if self.needs_correcting and not self._found and may_search:
             self._searches += 1
             self._found = [each for each in gc.get_objects() if type(each) is dict and _STEPS in each]
             if not self._found and self._searches == _MOST_SEARCHES:

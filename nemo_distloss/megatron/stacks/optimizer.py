@@ -65,6 +65,7 @@ def prepare_optimizer_of(gate: Tensor) -> None:
     """
     if RELEASE >= (0, 21) or not hasattr(gate, "main_grad") or hasattr(gate, "has_prepared_optimizer"):
         return
-    for optimizer in gc.get_referrers(Float16OptimizerWithFloat16Params, DistributedOptimizer):
+    kinds = Float16OptimizerWithFloat16Params, DistributedOptimizer
+    for optimizer in gc.get_referrers(*kinds, *(subclass for kind in kinds for subclass in kind.__subclasses__())):
         if any(parameter is gate for parameter in _fp32_parameters(optimizer)):
             prepare_optimizer(optimizer)

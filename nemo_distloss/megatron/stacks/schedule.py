@@ -1,55 +1,65 @@
-"""Notices where a run of Megatron's pipeline schedule ends, which a forward step is not told."""
+"""Notices if Megatron's pipeline schedule runs another number of micro-batches than a step was counted for.
 
-from collections.abc import Sequence
+The schedule does not tell a forward step where a step begins or ends. It only tells the model.
+"""
+
 from contextlib import ExitStack
-from typing import Any
 
-from megatron.core.transformer import TransformerConfig
-from torch import nn
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from torch import Tensor, nn
+from torch.autograd import Variable
 
 from nemo_distloss.megatron.stacks.instances import overridden
 
 
+def micro_batch_number(core: LanguageModule) -> int | None:
+    """The number, from 0, that the schedule last gave this stage's layers. The attribute's prefix varies by release."""
+    layer = next(iter(getattr(getattr(core, "decoder", None), "layers", ())), None)
+    attributes = {} if layer is None else vars(layer)
+    return next((value for name, value in attributes.items() if name.endswith("current_microbatch")), None)
+
+
 class ScheduleWatch:
-    """Is open from a step's first micro-batch until the schedule finalises the gradients.
+    """Is open from a step's first micro-batch until its last one starts, or until the schedule starts another step.
 
-    If an exception cuts the step short, the watch closes when the schedule starts the next one.
-
-    Args:
-        config: The one that the schedule reads, which is that of the first virtual stage.
-        expected: The number of micro-batches that the step was counted for, if it was counted.
+    The second happens after an exception, which is no error, and if the schedule has too few micro-batches.
     """
 
-    def __init__(self, model: nn.Module, config: TransformerConfig, expected: int | None = None) -> None:
+    def __init__(self, model: nn.Module, expected: int) -> None:
         self._expected = expected
-        self.micro_batches = 0  # that have started
+        self._started = 0
+        self._finished = 0
         self._model: nn.Module | None = model
-        self._overrides = ExitStack()
         if isinstance(earlier := getattr(vars(model).get("set_is_first_microbatch"), "__self__", None), ScheduleWatch):
             earlier.close()
-        self._megatrons_start = getattr(model, "set_is_first_microbatch", lambda: None)
-        self._megatrons_finalize = config.finalize_model_grads_func
-        self._overrides.enter_context(overridden(model, set_is_first_microbatch=self._start))
-        self._overrides.enter_context(overridden(config, finalize_model_grads_func=self._finalize))
+        self._megatrons_method = getattr(model, "set_is_first_microbatch", lambda: None)
+        self._override = ExitStack()
+        self._override.enter_context(overridden(model, set_is_first_microbatch=self._another_step_starts))
 
     def is_open_on(self, model: nn.Module) -> bool:
         return self._model is model
 
     def close(self) -> None:
         self._model = None
-        self._overrides.close()
+        self._override.close()
 
-    def _start(self) -> None:
-        self.close()
-        self._megatrons_start()
-
-    def _finalize(self, chunks: Sequence[nn.Module], *args: Any, **options: Any) -> None:
-        if self._model in chunks:  # another model may share the config
+    def start_micro_batch(self) -> None:
+        self._started += 1
+        if self._started == self._expected:
             self.close()
-            if self._expected not in (None, self.micro_batches):
-                raise RuntimeError(
-                    f"the step's gradient is wrong: the schedule ran {self.micro_batches} micro-batches, "
-                    f"and num_microbatches was {self._expected}"
-                )
-        if self._megatrons_finalize is not None:
-            self._megatrons_finalize(chunks, *args, **options)
+
+    def finish_after_backward(self, loss: Tensor) -> None:
+        def finish() -> None:
+            self._finished += 1
+
+        if loss.requires_grad:
+            loss.register_hook(lambda _: Variable._execution_engine.queue_callback(finish))
+        else:
+            finish()
+
+    def _another_step_starts(self) -> None:
+        self.close()
+        if 0 < self._started == self._finished:
+            problem = f"the schedule ran {self._started} micro-batches, and num_microbatches was {self._expected}"
+            raise RuntimeError(f"the last step's gradient was wrong: {problem}")
+        self._megatrons_method()

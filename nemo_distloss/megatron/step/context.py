@@ -57,7 +57,7 @@ class StepContext:
         counts = sorted({**self.loss.counts(batch), **(self.mtp.counts(batch) if self.mtp else {})}.items())
         return {term: torch.as_tensor(count, device=device, dtype=torch.float64).detach() for term, count in counts}
 
-    def tokens_of(self, batch: Batch) -> Tensor:
+    def token_count(self, batch: Batch) -> Tensor:
         """The count that Megatron is told in per-token mode.
 
         Our loss cancels it, but Megatron's auxiliary losses do not. An MoE layer expects to be divided by the

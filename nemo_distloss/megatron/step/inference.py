@@ -127,7 +127,7 @@ def model_log_probs(
 def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: Iterable[Batch]) -> list[Tensor]:
     """For each micro-batch, what the output layer is given, as ``[rows, positions, H]``: a ``teacher_hidden``.
 
-    The rest is as in :func:`model_log_probs`. It raises for a model whose output layer the fused head cannot replace.
+    The rest is as in ``model_log_probs``. It raises for a model whose output layer the fused head cannot replace.
     """
 
     def hidden_states(_: Batch, head: Head) -> Tensor:
@@ -168,7 +168,7 @@ def model_routed_experts(model: nn.Module | Sequence[nn.Module], micro_batches: 
     """For each micro-batch, the experts that each token chooses, as ``[rows, positions, layers, k]`` in int32.
 
     Put one in its batch as ``routed_experts``, and the model replays it. Dense layers and padding have zeros. The rest
-    is as in :func:`model_log_probs`.
+    is as in ``model_log_probs``.
     """
     chunks = _chunks_of(model)
     by_stage: dict[nn.Module, list[Tensor]] = {}

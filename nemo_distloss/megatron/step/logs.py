@@ -39,7 +39,7 @@ class TrainingLog:
             counts = zip(step.totals, torch.stack(list(step.totals.values())).tolist(), strict=True)  # a host sync
             self._absent = {term for term, count in counts if not count and not context.weight(term)}
             self._extremes = []
-            self._console.needs_correcting |= log_interval > 1 and bool(extremes or self._absent)
+            self._console.needs_correcting |= bool(self._absent or (extremes and log_interval > 1))
             self._console.correct({_key(term): combine.get(term, fmean) for term in terms})
         self._extremes.append(extremes)
         # Every rank's last micro-batch reports the extremes of the whole step, and the others report nothing.

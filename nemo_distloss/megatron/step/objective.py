@@ -15,7 +15,6 @@ from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import Loss
 from nemo_distloss.megatron.batch.slicing import with_cu_seqlens_argmin
 from nemo_distloss.megatron.stacks.model import groups_of
-from nemo_distloss.megatron.stacks.schedule import ScheduleWatch
 from nemo_distloss.megatron.step.context import StepContext
 from nemo_distloss.megatron.step.prepare import count_step
 from nemo_distloss.megatron.step.scaling import Report, evaluate_terms, scale_for_schedule, share_of
@@ -46,7 +45,6 @@ class Objective:
         self._model = model
         self._counted: StepContext | None = None  # from ``count``, until its last micro-batch has run
         self._last: StepContext | None = None  # that of the last micro-batch, for ``reduce`` and ``metrics``
-        self._watch: ScheduleWatch | None = None
 
     def _groups(self) -> Groups:
         return Groups.find(needed=("cp", "dp", "dp_cp")) if self._model is None else groups_of(self._model)
@@ -70,22 +68,14 @@ class Objective:
         """What the schedule needs for one micro-batch, ending in a report of ``{term: [sum, count]}``.
 
         A step that was not counted needs ``config.calculate_per_token_loss`` and one term, or else micro-batches with
-        equal counts. Otherwise its backward pass raises. Such a step ends at ``reduce``, when an optimizer
-        steps, or when the schedule has run it on ``model``.
+        equal counts. Otherwise its backward pass raises. Such a step ends at ``reduce``, or when an optimizer
+        steps.
         """
         batch = self._micro_batch(batch)
         context = self._counted or self._context(config, batch.groups)
-        if context.counts is None:
-            self._watch_for_the_end_of_the_step()
-        elif context.counts.micro_batches_to_come == 1:
+        if context.counts is not None and context.counts.micro_batches_to_come == 1:
             self._counted = None
         return self.micro_batch_loss(context, 0, batch, output)
-
-    def _watch_for_the_end_of_the_step(self) -> None:
-        model = self._model
-        if model is not None and torch.is_grad_enabled() and not (self._watch and self._watch.is_open_on(model)):
-            self.equal_counts.end_step()
-            self._watch = ScheduleWatch(model, model.config)
 
     def micro_batch_loss(
         self, context: StepContext, index: int, batch: Batch, output: Any, mtp_heads: Sequence[Head] = ()

@@ -58,7 +58,7 @@ def count_step(context: StepContext, batches: Iterable[Batch]) -> StepContext:
     rows: list[Tensor] = []
     terms: list[str] = []
     for batch in batches:
-        tokens = context.tokens_of(batch)
+        tokens = context.token_count(batch)
         counts = context.counts_of(batch, tokens.device)
         if rows and list(counts) != terms:
             raise ValueError(f"counts must name the same terms for every batch, got {terms} and {list(counts)}")

@@ -85,7 +85,7 @@ def scale_for_schedule(context: StepContext, batch: Batch, terms: Terms) -> tupl
         check_values(step.counts_to_come.abs() < 1e-6, rule, step.counts_to_come.tolist)
     share = share_of(terms.sums, step.totals)
     if context.is_per_token:
-        return share * step.tokens.to(share.dtype), context.tokens_of(batch).int()
+        return share * step.tokens.to(share.dtype), context.token_count(batch).int()
     return share * (step.micro_batches * step.ranks), share.new_ones((), dtype=torch.int32)
 
 

@@ -55,7 +55,7 @@ def scale_uncounted(context: StepContext, batch: Batch, terms: Terms, guard: Equ
         rule = "without DistLoss or ForwardStep, a micro-batch's count must be a whole number"
         check_values((count - count.round()).abs() < 1e-6, rule, count.item)
         return sums[term], count.round().int()
-    tokens = context.tokens_of(batch)
+    tokens = context.token_count(batch)
     totals = all_reduce(torch.stack([*(counts[term] for term in sums), tokens]), groups.dp_cp)
     share = share_of(sums, dict(zip(sums, totals[:-1], strict=True)))
     share.register_hook(lambda _: guard.check(totals if context.is_per_token else totals[:-1]))

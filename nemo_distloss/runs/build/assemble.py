@@ -159,7 +159,7 @@ def _folder(config: Config, run_id: str) -> run.Config:
 
 
 def assemble(config: Config) -> run.Partial:
-    recipe = config.record
+    recipe = config.definition
     first = start(config, recipe)
     record = files.started_run(Path(config.out_dir)) or {}
     beginning = beginning_of(record)

@@ -95,7 +95,7 @@ def _stored_loss(checkpoint: Path, trusted: bool) -> Any:
 def assemble_evaluation(evaluated: Evaluated, scratch: str) -> run.Partial:
     """Its trainer's last callback is an ``Evaluation``, which must be given ``evaluated`` once it is built."""
     folder, checkpoint, record, config, options, _ = evaluated
-    recipe = dataclasses.replace(config.record, model_settings=lambda _: {})
+    recipe = dataclasses.replace(config.definition, model_settings=lambda _: {})
     tokenizer = run.Config(Tokenizer, str(folder / "tokenizer"), record["model"]["vocab_size"])
     data = data_module(recipe, tokenizer, data_arguments(config, recipe, beginning_of(record)))
     if "options" in dir(data):

@@ -189,7 +189,7 @@ def schema_of(recipes: Recipes, recipe: str, loss: str) -> type:
         raise ValueError(f"recipe={recipe} takes loss={' or loss='.join(record.losses)}, got loss={loss}")
     fields = {field.name: field.type for field in dataclasses.fields(Config)}
     fields |= {"loss": record.losses[loss].key_schema(), "data": record.data_keys}
-    return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,), namespace={"record": record})
+    return dataclasses.make_dataclass("Config", list(fields.items()), bases=(Config,), namespace={"definition": record})
 
 
 def _is_left_as_it_is(setting: Setting, kinds: tuple[object, ...], config: Any) -> bool:
@@ -260,7 +260,7 @@ def resolve(recipes: Recipes, settings: list[Setting]) -> Config:
 def load(recipes: Recipes, overrides: Sequence[str] = (), file: str | Path | None = None) -> Config:
     """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
     config = resolve(recipes, [*(_from_file(file) if file else []), *from_overrides(overrides)])
-    validate(config, config.record)
+    validate(config, config.definition)
     if config.model.source is None:
         fit_to_own_model(config)
     check_pipeline_can_train(config)

@@ -14,7 +14,7 @@ from nemo_distloss.runs.store.files import started_run
 def _fit_learning_rate(config: Config, given: Collection[str], record: dict[str, Any]) -> None:
     """The presets' rates are for random weights, and ruin trained ones. A run that has begun keeps its own."""
     trainer = config.trainer
-    recipe = config.record
+    recipe = config.definition
     lr = record["trainer"]["lr"] if record else (config.model.lora and recipe.lora_lr) or recipe.source_lr
     if trainer.min_lr is not None and "trainer.min_lr" not in given:
         trainer.min_lr *= lr / trainer.lr

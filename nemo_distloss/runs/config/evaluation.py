@@ -141,7 +141,7 @@ def evaluated(recipes: Recipes, path: str, which: str | None, overrides: Sequenc
         _fit_global_batch(config)
     if not (data.validation_fraction or data.validation_path):
         raise ValueError(f"the run in {run} has held no data out: give data.path=FILE")
-    validate(config, dataclasses.replace(config.record, takes_source=True, needs_experts=False))
+    validate(config, dataclasses.replace(config.definition, takes_source=True, needs_experts=False))
     if _ends_in_a_partial_batch(data):
         raise ValueError(
             f"Megatron's .bin data are scored in whole batches, and the {data.max_validation_samples} samples to score "

@@ -64,7 +64,7 @@ def check_pipeline_can_train(config: Config) -> None:
     """With two interleaved stages and two micro-batches, Megatron's exchange of varying shapes deadlocks."""
     parallel = config.parallel
     micro_batches = config.data.global_batch_size // (config.data.micro_batch_size * parallel.dp)
-    if config.record.varying_lengths and parallel.vp > 1 and parallel.pp == micro_batches == 2:
+    if config.definition.varying_lengths and parallel.vp > 1 and parallel.pp == micro_batches == 2:
         raise ValueError(
             f"with parallel.pp=2 and parallel.vp, recipe={config.recipe} needs at least 4 micro-batches in a step, "
             "and has 2: lower data.micro_batch_size, or raise data.global_batch_size"
@@ -120,7 +120,7 @@ def _check_something_is_adapted(lora: Lora | None, has_only_experts: bool) -> No
 def fit_to_own_model(config: Config) -> None:
     """Likewise, for a model that starts from scratch."""
     model = config.model
-    positions = _ENCODER_POSITIONS if config.record.encoder else DECODER_POSITIONS
+    positions = _ENCODER_POSITIONS if config.definition.encoder else DECODER_POSITIONS
     config.data.seq_length = config.data.seq_length or positions
     _check_something_is_adapted(model.lora, model.moe is not None and model.moe.layer_freq == 1)
     _settle_layout(config, model)

@@ -52,7 +52,7 @@ def _model_settings(config: Config, recipe: Recipe) -> dict[str, Any]:
 
 
 def of_config(config: Config) -> Preview:
-    recipe = config.record
+    recipe = config.definition
     settings = _model_settings(config, recipe)
     tokenizer = TextTokenizer(**tokenizer_arguments(config, recipe, settings.get("vocab_size")))
     beginning = beginning_of(files.started_run(Path(config.out_dir)) or {})

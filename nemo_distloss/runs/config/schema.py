@@ -218,7 +218,7 @@ class Trainer:
 class Config:
     """A whole config."""
 
-    record: ClassVar[Any]  # the ``Recipe``, which ``compose.schema_of`` sets on its subclass
+    definition: ClassVar[Any]  # the ``Recipe``, which ``compose.schema_of`` sets on its subclass
 
     recipe: str
     """What to train: ``gpt``, ``moe``, ``bert``, ``embedding``, ``sft`` or ``dpo``."""

@@ -67,12 +67,12 @@ def hub_source(config: Config) -> HubSource | None:
         if rules_of(run_format).refuses_unknown_settings:
             hub.check_implemented(family, values)
         settings = hub.read_settings(family, values)
-    if family.encoder != config.record.encoder:
+    if family.encoder != config.definition.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a {family.model_type} model")
     if family.expert_weights:
         settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
         settings["moe_aux_loss_coeff"] = hub.balance_weight(values)
-    if config.record.embeds:
+    if config.definition.embeds:
         settings["embedder"] = chosen_embedder(config, lambda: read_embedder(name), settings["seq_length"])
     fit_to_source(config, {**family.fixed, **settings})
     return HubSource(family, settings, hub.parsed(values).vocab_size)

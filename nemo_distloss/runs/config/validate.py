@@ -56,7 +56,7 @@ def _check_experts(moe: Moe) -> None:
 
 
 def _check_lora(config: Config, lora: Lora) -> None:
-    if not config.record.lora_lr:
+    if not config.definition.lora_lr:
         raise ValueError(f"model.lora is for fine-tuning, as with recipe=sft, and recipe={config.recipe} takes none")
     if lora.rank is None:
         raise ValueError("model.lora needs model.lora.rank")

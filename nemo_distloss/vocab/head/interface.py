@@ -85,7 +85,7 @@ class Head:
         chunk_size: int | None = None,
         skip_ignored: bool = True,
     ) -> "Head":
-        """The fused head for ``F.linear(hidden, weight, bias)``. :func:`linear_cross_entropy` has the arguments."""
+        """The fused head for ``F.linear(hidden, weight, bias)``. ``linear_cross_entropy`` has the arguments."""
         options = HeadOptions(schedule, chunk_size, skip_ignored)
         return Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
 
@@ -119,16 +119,16 @@ class Head:
         softcap: float | None = None,
         entropy: bool = False,
     ) -> TokenSum:
-        """Any loss that is a sum over tokens. The fused head needs three products and one chunk of logits for it.
+        """Any loss that is a sum over tokens. The fused head needs three GEMMs and one chunk of logits for it.
 
         Args:
             formula: ``formula(tokens, *per_token)`` gives one loss for each token, which depends on that token
                 alone. ``tokens`` is a ``TokenLogProbs``. The formula may be called several times, on flat slices
-                of the tokens that count. Whatever it reads gets its gradient.
+                of the unmasked tokens. Whatever it reads gets its gradient.
             labels: Ids in the whole vocabulary, the same on every rank of the group.
             per_token: Tensors whose shape begins with that of ``labels``.
 
-        The other arguments are those of :func:`token_log_probs`.
+        The other arguments are those of ``token_log_probs``.
 
         Returns:
             ``.loss``, the sum, and ``.tokens``, the ``TokenLogProbs`` of all the labels without a gradient.
@@ -316,7 +316,7 @@ class Head:
 
 
 def _labels_for(mask: Tensor) -> Tensor:
-    """For an op that only asks which rows count."""
+    """For an op that only asks which rows are unmasked."""
     return mask.long() - 1
 
 

@@ -1,9 +1,9 @@
 """Chooses the fused head's schedule, and the sizes of the tiles in which it makes the logits.
 
-With N rows that count, V columns on this rank and a hidden size of H:
+With N unmasked rows, V columns on this rank and a hidden size of H:
 
 =============  ========  ===========================================================  =====================
-schedule       products  holds, beyond the gradients                                  serves
+schedule       GEMMs     holds, beyond the gradients                                  serves
 =============  ========  ===========================================================  =====================
 ``keep``       3         the N x V logits, which become their own gradient            any upstream gradient
 ``chunk``      3         a chunk of rows of logits, and the weight's gradient in fp32  a sum over tokens
@@ -36,7 +36,7 @@ _GPU_SLAB_ROWS = 32768
 
 
 class Tile(NamedTuple):
-    """The most rows and columns of logits that one matrix product makes."""
+    """The most rows and columns of logits that one GEMM makes."""
 
     rows: int
     columns: int
@@ -47,7 +47,7 @@ _CPU_TILE = Tile(rows=4096, columns=1024)
 
 @dataclass(frozen=True)
 class HeadOptions:
-    """What a user may say about the fused head. :func:`linear_cross_entropy` describes each."""
+    """What a user may say about the fused head. ``linear_cross_entropy`` describes each."""
 
     schedule: Schedule = "auto"
     chunk_size: int | None = None
@@ -75,7 +75,7 @@ class Workload:
     rows: int  # those of the tokens that are multiplied
     columns: int  # of the widest shard of real columns
     hidden_size: int
-    dtype: torch.dtype  # of the products' factors
+    dtype: torch.dtype  # of the GEMMs' factors
     logit_dtype: torch.dtype
     device: torch.device
     is_trained: bool  # backward may follow

@@ -1,4 +1,4 @@
-"""The fused head's matrix products, a tile of logits at a time.
+"""The fused head's GEMMs, a tile of logits at a time.
 
 Shapes: R rows; H hidden size; V real columns on this rank. A block is a range of rows, and a slab a range
 of columns. They meet in a tile.
@@ -19,7 +19,7 @@ from nemo_distloss.vocab.tiles import ALIGN, Linear, corner, spans
 
 @dataclass
 class Gradients:
-    """Where the products write. ``None`` is a gradient that nobody needs."""
+    """Where the GEMMs write. ``None`` is a gradient that nobody needs."""
 
     hidden: Tensor | None  # [R, H], overwritten
     weight: Tensor | None  # [at least V, H]
@@ -83,14 +83,14 @@ class Projection:
 
 
 def _clear_past(tile: Tensor, memory: Tensor) -> None:
-    """With AMX, a bf16 product reads past the end of each row and multiplies that by 0, so it must be finite."""
+    """With AMX, a bf16 GEMM reads past the end of each row and multiplies that by 0, so it must be finite."""
     rows, width = tile.shape
     if tile.is_cpu and width % ALIGN:
         memory[:rows, width : round_up(width, ALIGN)] = 0
 
 
 class _Sum:
-    """Sums matrix products into ``target``, by way of an fp32 tensor if ``target`` would round more than once."""
+    """Sums GEMMs into ``target``, by way of an fp32 tensor if ``target`` would round more than once."""
 
     def __init__(self, target: Tensor | None, terms: int, add: bool) -> None:
         self.target = self.total = target

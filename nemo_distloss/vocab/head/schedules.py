@@ -21,7 +21,7 @@ from nemo_distloss.vocab.tiles import Linear
 
 
 class GradientSink(Protocol):
-    """A trainer's own buffer for the weight's gradient. The products add to it, and autograd gets nothing."""
+    """A trainer's own buffer for the weight's gradient. The GEMMs add to it, and autograd gets nothing."""
 
     @property
     def buffer(self) -> Tensor: ...
@@ -56,7 +56,7 @@ class HeadCall:
     op: RowOp
     rows: Rows
     plan: Plan
-    dtype: torch.dtype  # of the products' factors
+    dtype: torch.dtype  # of the GEMMs' factors
     logit_dtype: torch.dtype
     sink: GradientSink | None
 
@@ -84,7 +84,7 @@ def past_the_sink(call: HeadCall, needed: tuple[bool, ...]) -> tuple[HeadCall, t
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
-    """The products fill its first ``valid`` rows."""
+    """The GEMMs fill its first ``valid`` rows."""
     grad = weight.new_empty(weight.shape, dtype=dtype)
     if valid < len(grad):
         grad[valid:] = 0

@@ -90,7 +90,7 @@ class AtIds(RowOp):
         return torch.cat([maximum, sum_exp, slopes, log_probs], dim=1), (self._selected(log_probs, rows),)
 
     def _selected(self, values: Tensor, rows: slice) -> Tensor:
-        """``[rows, K + 1]`` with 0 where there is no id, or the row does not count."""
+        """``[rows, K + 1]`` with 0 where there is no id, or the row is masked."""
         return values.masked_fill(torch.cat([self.ids[rows], self.labels[rows, None]], dim=1) < 0, 0)
 
     def factors(self, saved: Tensor, rows: slice, grads: Sequence[Tensor | None]) -> Tensor:

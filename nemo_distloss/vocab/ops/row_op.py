@@ -17,7 +17,7 @@ from nemo_distloss.vocab.ops.rows import Rows, TokenOrder
 from nemo_distloss.vocab.softmax import Softmax
 from nemo_distloss.vocab.tiles import ALIGN, spans
 
-#: An op's results, each ``[rows, ...]``. They are 0 at a row that does not count, and ``None`` unless asked for.
+#: An op's results, each ``[rows, ...]``. They are 0 at a masked row, and ``None`` unless asked for.
 Fields: TypeAlias = tuple[Tensor | None, ...]
 #: Makes an op for the rows that a head has chosen.
 Request: TypeAlias = Callable[[TokenOrder, Rows], "RowOp"]

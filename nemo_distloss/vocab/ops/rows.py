@@ -35,7 +35,7 @@ class TokenOrder:
 
 @dataclass(frozen=True)
 class Rows:
-    """R of the N rows. They include all that count, and may include others."""
+    """R of the N rows. They include all unmasked ones, and may include others."""
 
     labels: Tensor  # [R], as from ``counted_labels``
     index: Tensor | None  # [R] places among the N rows; None: all of them, in order
@@ -74,7 +74,7 @@ class Rows:
         return values.new_full((self.total, *values.shape[1:]), fill).index_copy(0, self.index, values)
 
     def read(self, hidden: Tensor, dtype: torch.dtype, span: slice = slice(None)) -> Tensor:
-        """A copy of a span of these rows. Any that does not count is 0, lest a NaN reach the weight's gradient."""
+        """A copy of a span of these rows. A masked one is 0, lest a NaN reach the weight's gradient."""
         ignored = self.labels[span, None] < 0
         if self.index is None:
             return hidden[span].masked_fill(ignored, 0).to(dtype)

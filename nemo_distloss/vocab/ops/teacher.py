@@ -35,7 +35,7 @@ def check_vocabularies(student: Shard, teacher: Shard, device: torch.device) -> 
         fits = teacher.width in (student.width, student.valid)
     ours = [student.width, teacher.valid if teacher.size_given else teacher.width, fits]
     ranks = torch.tensor([ours])
-    if student.group is not None:  # filled on the device, because a copy from the host would be a wait
+    if student.group is not None:  # filled on the device, because a copy from the host would be a host sync
         ranks = all_gather(torch.cat([torch.full((1, 1), int(n), device=device) for n in ours], dim=1), student.group)
         student.check_widths(ranks[:, 0])
 
@@ -80,7 +80,7 @@ class TeacherLogits(Teacher):
 
 
 class FusedTeacher(Teacher):
-    """It keeps the tile that it made last, so a chunk's forward and backward share one product."""
+    """It keeps the tile that it made last, so a chunk's forward and backward share one GEMM."""
 
     def __init__(self, hidden: TokenRows, labels: Tensor, linear: Linear, softcap: float | None) -> None:
         super().__init__(linear.logit_dtype, softcap, hidden.tensor, *linear.parameters)
@@ -100,7 +100,7 @@ class FusedTeacher(Teacher):
             self._memory = self.linear.new_storage(height, width)
         self._rows = rows
         self._columns = columns
-        # A NaN in a row that does not count could reach the row before it, in a CPU's bf16 product.
+        # A NaN in a masked row could reach the row before it, in a CPU's bf16 GEMM.
         hidden = self.hidden.read(rows).masked_fill(self.labels[rows, None] < 0, 0)
         return self.linear.logits(hidden.to(self.linear.dtype), self._memory, columns)
 
