@@ -44,6 +44,7 @@ def assert_all_gone(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_path):
     out, metrics = tmp_path / "run", tmp_path / "run/metrics.jsonl"
     launcher = start(out, "parallel.dp=2")
@@ -66,6 +67,7 @@ def test_a_killed_run_resumes_as_if_nothing_had_happened(megatron_ranks, tmp_pat
     assert_same_run(train(megatron_ranks, out, RUN), train(megatron_ranks, tmp_path / "whole", RUN), 1e-3)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ranks, tmp_path, capsys):
     out, longer = tmp_path / "run", "trainer.max_steps=45"
     launcher = start(out, f"{longer} parallel.dp=2")
@@ -101,6 +103,7 @@ def test_an_interrupted_run_saves_its_step_and_says_so_by_its_status(megatron_ra
     assert json.loads(ended.stdout.splitlines()[-1])["val_loss"] == lines(out / "validation.jsonl")[-1]["val_loss"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     launcher = start(tmp_path, "trainer.max_steps=9999")
     wait_for(lambda: steps_done(tmp_path), launcher)
@@ -114,6 +117,7 @@ def test_a_second_ctrl_c_stops_at_once(tmp_path):
     assert_all_gone(family)
 
 
+@pytest.mark.slow
 def test_a_stopped_evaluation_says_so_by_its_status(megatron_ranks, tmp_path):
     train(megatron_ranks, tmp_path, "recipe=embedding")
     pairs = (json.dumps({"query": f"what is {n}?", "positive": f"it is {n}"}) for n in range(5000))
@@ -132,6 +136,7 @@ def test_help_shows_the_recipes_and_presets_without_a_warning():
     assert all(word in shown.stdout for word in ("recipe=embedding", "moe_dropless", "nemo-distloss train recipe=sft"))
 
 
+@pytest.mark.slow
 def test_export_starts_without_a_warning(megatron_ranks, tmp_path):
     train(megatron_ranks, tmp_path / "run")
     command = [sys.executable, "-m", "nemo_distloss", "export", tmp_path / "run", tmp_path / "out"]
@@ -139,6 +144,7 @@ def test_export_starts_without_a_warning(megatron_ranks, tmp_path):
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_a_rank_of_torchrun_keeps_import_warnings_to_its_log(tmp_path):
     words = f"{SMALL} {QUICK} trainer.max_steps=1 trainer.accelerator=cpu out_dir={tmp_path}".split()
     torchrun = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -164,6 +170,7 @@ fiddle.build(recipe)()
 """
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_loaders_workers_too_ends_in_a_checkpoint():
     write_bin("corpus", torch.randint(256, (100, 50)))
     Path("train.py").write_text(f"if __name__ == '__main__':{textwrap.indent(WITH_A_WORKER, '    ')}")
@@ -191,6 +198,7 @@ def no_room_past(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_damages_nothing(megatron_ranks, capsys):
     train(megatron_ranks, "run")
     tokenizer = {path: path.read_bytes() for path in Path("run/tokenizer").iterdir()}

@@ -60,6 +60,7 @@ def test_the_first_loss_is_that_of_transformers_on_the_marked_spans(megatron_ran
     assert show(capsys, "run --samples 9").replace(f"{Path.cwd()}/", "") == printed
 
 
+@pytest.mark.slow
 def test_it_needs_no_weights_and_no_nemo_and_survives_a_pipe(tmp_path):
     source_in(tmp_path, "llama")
     (tmp_path / "source/model.safetensors").unlink()

@@ -31,6 +31,7 @@ def test_without_a_compiler_one_warning_says_why():
     assert "DISTLOSS_BACKEND=cpu is not available" in forced.communicate()[1]
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_all_get_the_build(tmp_path):
     processes = [start(XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]
     assert [process.communicate()[0] for process in processes] == ["cpu 1.60944\n"] * 2

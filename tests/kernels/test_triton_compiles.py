@@ -6,6 +6,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 def test_each_kernel_compiles_once_for_any_number_of_tokens_and_loads_16_bytes():
     pytest.importorskip("triton")
     command, environment = (

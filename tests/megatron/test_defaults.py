@@ -1,6 +1,5 @@
 """With no option given, a step is right or it raises."""
 
-import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -179,17 +178,17 @@ def test_a_pipeline_needs_no_finaliser(megatron_ranks):
     assert_exact(results[::-1], lambda weights: dense_mean(weights, sequences_of(text(8))))
 
 
-def by_hand_after_inference():
+def by_hand():
     core, model = gpt_in_ddp()
-    batches = micro_batches(text(8))
-    model_log_probs(model, batches[:2], vocab_size=VOCABULARY)  # which leaves its last number on the layers
-    step = ForwardStep(num_microbatches=1)
-    for batch in batches[1:3]:
-        output, loss_func = step(iter([batch]), model)
-        loss_func(output)[0].backward()
-        assert "set_is_first_microbatch" not in vars(model)
-    assert copy.deepcopy(core.config).num_layers == 2
+    for wrapped in (model, core):
+        step = ForwardStep(num_microbatches=1)
+        for batch in micro_batches(text(4)):
+            output, loss_func = step(iter([batch]), wrapped)
+            loss_func(output)[0].backward()
+            model.finish_grad_sync()
+            assert "set_is_first_microbatch" not in vars(wrapped)
+            assert "finish_grad_sync" not in vars(model.bucket_groups[0])
 
 
 def test_a_step_without_a_schedule_leaves_nothing_on_the_model(megatron_ranks):
-    megatron_ranks(1, by_hand_after_inference)
+    megatron_ranks(1, by_hand)

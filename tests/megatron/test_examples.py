@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 
 def printed(example, *names):
     command = [sys.executable, "-m", f"examples.{example}"]
@@ -12,6 +14,7 @@ def printed(example, *names):
     return [[float(number) for number in re.findall(rf"{name} ([\d.]+)", result.stdout)] for name in names]
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward():
     rewards, clipped = printed("grpo", "reward", "clipped")
     assert rewards[0] < 0.15
@@ -19,6 +22,7 @@ def test_grpo_raises_the_reward():
     assert max(clipped) > 0
 
 
+@pytest.mark.slow
 def test_the_student_becomes_as_good_as_its_teacher():
     divergences, (teacher, first, *_, last) = printed("distillation", "divergence", "held-out loss")
     assert divergences[-1] < 0.02 * divergences[0]

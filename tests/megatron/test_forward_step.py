@@ -59,7 +59,7 @@ def test_the_gradient_is_exact(megatron_ranks, layout, head):
 
 
 def miscounted(claimed):
-    with pytest.raises(RuntimeError, match=f"(ran 4|more than 2) micro-batches, and num_microbatches was {claimed}"):
+    with pytest.raises(RuntimeError, match=f"ran 4 micro-batches, and num_microbatches was {claimed}"):
         one_step(claimed)
 
 

@@ -58,7 +58,7 @@ def test_the_head_goes_in_as_the_output_processor(megatron_ranks):
 
 def attributes_after_steps(**settings):
     core, model = gpt_in_ddp(**settings)
-    owners = [*model.modules(), *model.parameters(), core.config]
+    owners = [*model.modules(), *model.parameters(), core.config, *model.bucket_groups]
 
     def callables():
         return [{name: value for name, value in vars(each).items() if callable(value)} for each in owners]
@@ -130,7 +130,10 @@ def with_fp32_logits(options):
     hidden, weight = leaf(head.hidden, torch.float64), leaf(head.source.weight, torch.float64)
     expected = dense.cross_entropy((hidden @ weight.T)[..., :VOCABULARY], batch["labels"])
     assert loss.item() == pytest.approx(expected.item(), 1e-6)
-    grads = torch.autograd.grad(loss, [head.hidden, head.weight]), torch.autograd.grad(expected, [hidden, weight])
+    grads = (
+        torch.autograd.grad(loss, [head.hidden, head.source.weight]),
+        torch.autograd.grad(expected, [hidden, weight]),
+    )
     for found, wanted in zip(*grads, strict=True):
         assert (found - wanted).norm() < 4e-3 * wanted.norm()
 

@@ -82,7 +82,7 @@ def deepseek():
 
 @pytest.fixture(scope="module")
 def deepseek_alone(megatron_ranks):
-    megatron_ranks.restart()  # NeMo cannot train its own subclasses of GPTModel in a process that has trained a GPTModel
+    megatron_ranks.restart()  # NeMo cannot train this model in a process that has trained a GPTModel
     return run(megatron_ranks, {"mbs": 4}, distloss, deepseek)
 
 

@@ -27,6 +27,7 @@ def names(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 def test_the_best_and_the_last_are_kept_and_can_be_chosen(megatron_ranks, tmp_path, capsys):
     run, rising = tmp_path / "run", "trainer.lr=0.5 trainer.warmup_steps=12 trainer.checkpoint_interval=1"
     train(megatron_ranks, run, f"{rising} trainer.keep_checkpoints=2 trainer.max_steps=4 parallel.pp=2")

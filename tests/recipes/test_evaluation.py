@@ -53,12 +53,14 @@ def test_the_held_out_data_at_another_layout(megatron_ranks, tmp_path, recipe, l
 
 
 @pytest.mark.parametrize("recipe", ["embedding", "moe"])
+@pytest.mark.slow
 def test_a_loss_that_couples_examples_on_fewer_ranks(megatron_ranks, tmp_path, recipe):
     train(megatron_ranks, tmp_path, f"recipe={recipe} parallel.dp=2")
     assert_as_validated(evaluate(megatron_ranks, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("start", ["", f"model.source={FIXTURES}/source model.lora.rank=2 trainer.lr=0.01"])
+@pytest.mark.slow
 def test_another_file_gives_what_it_would_have_if_held_out(megatron_ranks, tmp_path, start):
     """For DPO, that takes the weights with which the run began."""
     other = tmp_path / "other.csv"
@@ -79,6 +81,7 @@ def test_a_run_without_held_out_data_needs_a_file(megatron_ranks, tmp_path):
         evaluate(megatron_ranks, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_source_or_data_that_changed_is_refused(megatron_ranks, tmp_path):
     pairs = Path(shutil.copy(FIXTURES / "pairs.jsonl", tmp_path))
     train(megatron_ranks, tmp_path / "base")
@@ -92,6 +95,7 @@ def test_a_source_or_data_that_changed_is_refused(megatron_ranks, tmp_path):
     evaluate(megatron_ranks, tmp_path / "run", refused="pairs.jsonl has changed")
 
 
+@pytest.mark.slow
 def test_megatrons_indexed_files(megatron_ranks, tmp_path):
     builder = IndexedDatasetBuilder(str(tmp_path / "corpus.bin"))
     for _ in range(100):

@@ -190,6 +190,7 @@ LORA = "model.lora.rank=4 model.lora.alpha=12 trainer.lr=0.02"
         ("qwen3_moe", ["parallel.tp=2 parallel.ep=2"]),
     ],
 )
+@pytest.mark.slow
 def test_lora_trains_alike_at_every_layout_and_export_merges_it(megatron_ranks, tmp_path, family, layouts):
     source = source_in(tmp_path, family)
     expected = train(megatron_ranks, tmp_path / "one", words(tmp_path, LORA))
@@ -233,6 +234,7 @@ def test_loras_gradient_is_that_of_the_plain_formula(megatron_ranks, tmp_path):
     assert row["grad_norm"] == pytest.approx(torch.stack(gradients).norm().item(), 1e-5)
 
 
+@pytest.mark.slow
 def test_runs_follow_one_another_with_and_without_lora(megatron_ranks, tmp_path):
     """Each starts from the weights, merged, with which the one before it ended."""
     source_in(tmp_path, "qwen3", num_hidden_layers=4)

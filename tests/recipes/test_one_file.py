@@ -29,6 +29,7 @@ sys.exit(main(["export", run, out]))
 """
 
 
+@pytest.mark.slow
 def test_a_new_recipe_trains_a_new_family_on_a_new_loss(tmp_path):
     source, text = tiny(tmp_path / "source", "granite"), "thirty-two bytes of plain text.\n"
     (tmp_path / "text.txt").write_text(text * 8 + text[0])

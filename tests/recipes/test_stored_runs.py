@@ -162,6 +162,7 @@ def test_every_stored_name_is_known_by_that_name():
         assert (member.__module__, member.__qualname__) == ("nemo_distloss.stored", name)
 
 
+@pytest.mark.slow
 def test_a_program_that_imports_only_nemo_opens_a_stored_run():
     program = "import sys; from nemo.lightning import io; print(type(io.load_context(sys.argv[1]).model).__name__)"
     command = [sys.executable, "-c", program, FIXTURES / "embedding/checkpoints/step=1-last"]

@@ -19,7 +19,7 @@ from nemo_distloss.megatron.head.mtp import mtp_layers_of
 from nemo_distloss.megatron.stacks.instances import kept_on
 from nemo_distloss.megatron.stacks.loops import Loop, StockLoop, running_loop
 from nemo_distloss.megatron.stacks.model import groups_of, language_model
-from nemo_distloss.megatron.stacks.schedule import ScheduleWatch, micro_batch_number
+from nemo_distloss.megatron.stacks.schedule import ScheduleWatch
 from nemo_distloss.megatron.stacks.settings import check_step_settings
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
 from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
@@ -50,7 +50,7 @@ class ForwardStep:
         vocab_size: The real vocabulary. ``None`` takes it from Megatron-LM's tokenizer or from Bridge's config.
         fused_head: As ``FusedHead`` takes it. So are ``schedule``, ``chunk_size`` and ``skip_ignored``.
         num_microbatches: In each step. ``None`` asks Megatron's micro-batch calculator. If the schedule
-            runs another number, the step raises, or at the latest the next one does.
+            runs another number, the step raises before DDP finishes its gradients.
         get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
             sliced for CP. ``None`` does that for an iterator of whole dicts. Where only the first rank
             of a TP group has an iterator, it sends them to the others.
@@ -82,7 +82,6 @@ class ForwardStep:
             else UserSource(get_batch, loss.batch_fields)
         )
         self._forward = forward or _gpt_forward
-        self._last_numbers: dict[int, int | None] = {}  # the schedule's, for each virtual stage
         # The step that the last pipeline stage is running:
         self._step: PreparedStep | None = None
         self._watch: ScheduleWatch | None = None
@@ -110,11 +109,8 @@ class ForwardStep:
         _check_call(data_iterator, model, return_schedule_plan)
         loop = running_loop(state)
         core = language_model(model)
-        is_counted = core.training or looks_ahead(self.objective.loss)
-        if is_counted:
-            self._check_not_one_too_many(core)
         batch: Batch
-        if is_counted and core.post_process:
+        if core.post_process and (core.training or looks_ahead(self.objective.loss)):
             step = self._running_step(data_iterator, model, loop)
             context = step.context
             index, batch = step.next_batch()
@@ -125,17 +121,6 @@ class ForwardStep:
             self._source.count_work(batch, loop)
         output, mtp_heads = self._run_model(context, model, batch)
         return output, partial(self._loss_func, context, index, batch, mtp_heads, core, loop)
-
-    def _micro_batches(self) -> int:
-        return self._num_microbatches or get_num_microbatches()
-
-    def _check_not_one_too_many(self, core: nn.Module) -> None:
-        """A number that does not follow the last one is left over from another run of the schedule."""
-        stage = getattr(core, "vp_stage", None) or 0
-        last = self._last_numbers.get(stage)
-        number = self._last_numbers[stage] = micro_batch_number(core)
-        if number and last == number - 1 and number == self._micro_batches():
-            raise RuntimeError(f"the schedule runs more than {number} micro-batches, and num_microbatches was {number}")
 
     def _new_context(self, model: nn.Module, loop: Loop) -> StepContext:
         core = language_model(model)
@@ -150,12 +135,13 @@ class ForwardStep:
 
     def _running_step(self, data_iterator: Any, model: nn.Module, loop: Loop) -> PreparedStep:
         """The step that this micro-batch belongs to. The first one prepares it."""
-        if self._step is None or self._watch is None or not self._watch.is_open_on(model):
-            count = self._micro_batches()
-            self._step = None  # which an exception may have cut short
-            self._step = self._prepare(data_iterator, model, loop, count)
+        count = self._num_microbatches or get_num_microbatches()
+        if self._watch is None or not self._watch.is_open_on(model):  # the last step has ended, or was cut short
+            self._step = None
             self._watch = ScheduleWatch(model, count)
         self._watch.start_micro_batch()
+        if self._step is None or not self._step.loaders:
+            self._step = self._prepare(data_iterator, model, loop, count)
         return self._step
 
     def _prepare(self, data_iterator: Any, model: nn.Module, loop: Loop, count: int) -> PreparedStep:
