@@ -252,7 +252,7 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         if self._differs_from_nemo and MicroBatch.of(batch or {}).groups.dp is not None:
             self._differs_from_nemo = False
             warn("backprop_type='local' gives the true gradient here, where NeMo's gives 1/DP of it.")
-        return batch, forward_out
+        return super()._loss_inputs(batch, forward_out)
 
     def for_validation(self) -> Reduction:
         twin = super().for_validation()
