@@ -1,4 +1,4 @@
-# Every key, its type and its default are in nemo_distloss/runs/schema.py, and a loss's keys on the loss itself.
+# Every key, its type and its default are in nemo_distloss/runs/config/schema.py, and a loss's keys on the loss itself.
 # The files here only differ from those.
 defaults:
   - model: tiny

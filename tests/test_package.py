@@ -25,6 +25,7 @@ def left_out(folder, names):
     )
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_under_nemo_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, symlinks=True, ignore=left_out)

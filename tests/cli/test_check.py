@@ -15,6 +15,7 @@ STOCK = "nemo.lightning.megatron_parallel.MaskedTokenLossReduction"
 
 
 @pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs four GPUs, or none")
+@pytest.mark.slow
 def test_the_command_starts_its_own_ranks(capsys):
     assert main(["check", "--tp", "2", "--cp", "2", "--ep", "2"]) == 0
     output = capsys.readouterr().out

@@ -34,6 +34,7 @@ def write(name, *records):
     Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+@pytest.mark.slow
 def test_the_first_loss_is_that_of_transformers_on_the_marked_spans(megatron_ranks, tmp_path, capsys):
     model = source_in(tmp_path, "llama", max_position_embeddings=256).double()
     write("chats.jsonl", {"messages": WITH_TOOLS, "tools": TOOLS}, {"messages": turns("q", "<think>r</think>a")})

@@ -134,6 +134,7 @@ def test_the_head_waits_for_pre_hooks_and_names_its_obstacles(megatron_ranks):
     megatron_ranks(1, output_layer_is_seen_after_its_pre_hooks)
 
 
+@pytest.mark.slow
 def test_the_example_trains_without_nemo():
     example = Path(__file__).parents[2] / "examples/megatron_core.py"
     program = f"""

@@ -137,6 +137,7 @@ def _train_with_other_rules(overrides):
         train_rank(overrides, None)
 
 
+@pytest.mark.slow
 def test_when_the_rules_change_dpo_gets_the_reference_of_its_first_weights(megatron_ranks, tmp_path):
     source_in(tmp_path, "llama")
     overrides = f"{pairs_file(tmp_path)} model.source={tmp_path}/source trainer.lr=0.02 parallel.tp=2 parallel.pp=2"
