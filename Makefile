@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE_TESTS := tests/kernels tests/vocab tests/losses tests/moe tests/rl
 
-.PHONY: setup train test test-all test-core setup-stacks test-stacks lint docs gpu compat
+.PHONY: setup train test test-all test-core setup-stacks test-stacks test-null-gpu test-null-gpu-recipes lint docs gpu compat
 
 setup: .venv/installed
 
@@ -52,6 +52,21 @@ setup-stacks: .venv-stacks/installed
 test-stacks: setup setup-stacks
 	.venv-stacks/bin/python $(PYTEST) tests/stacks tests/megatron
 
+# The stacks' torch is a CUDA build.
+NULL_GPU := -m tests.null_gpu
+test-null-gpu: setup-stacks
+	.venv-stacks/bin/python $(NULL_GPU) -m nemo_distloss check --tp 2 --gloo
+	.venv-stacks/bin/python $(NULL_GPU) $(PYTEST) -m gpu tests/null_gpu/test_counts.py tests/megatron/test_gpu.py \
+		tests/kernels/test_gpu.py tests/moe/test_gpu_path.py
+
+# NeMo's environment may hold a CPU build of torch, so a CUDA build goes before it on the path.
+.venv-cuda-torch/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target $(@D) -c constraints.txt $(subst ==,===,$(shell grep '^torch==' constraints.txt))
+	touch $@
+
+test-null-gpu-recipes: .venv-cuda-torch/installed
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/python $(NULL_GPU) -m pytest -q -n 2 tests/null_gpu/test_recipes.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -69,11 +84,7 @@ docs: setup
 # Installs nothing: any Python with torch, Triton and pytest will do.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 gpu:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a GPU, and torch sees none")'
-	$(GPU_PYTHON) -m pytest -q tests/kernels/test_kernels.py tests/kernels/test_gpu.py tests/moe -k 'not cpu'
-	$(GPU_PYTHON) -m nemo_distloss check
-	$(GPU_PYTHON) -m nemo_distloss bench --rounds 20 cross_entropy sum_over_tokens linear_token_log_probs \
-		policy_loss linear_divergence linear_cross_entropy linear_cross_entropy_2k linear_cross_entropy_32k linear_cross_entropy_shard
+	$(GPU_PYTHON) -m tests.gpu_report $(GPU_OPTIONS)
 
 # $(call stack,name,python,packages,tests): run tests in an environment of their own.
 define stack

@@ -13,12 +13,13 @@ INTEGER_DTYPES = (
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
 )
 SIZE_LIMIT = 10**9  # every length, batch size and number of steps of a run is below it
+_LONGEST_ASSERTION = 254  # bytes; CUDA's assertion refuses a longer message, even where its condition holds
 
 
 def check_values(ok: Tensor, rule: str, found: Callable[[], object]) -> None:
     """Require every entry of ``ok``. Off the CPU this is a device assertion, so there is no host sync."""
     if ok.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(ok.all(), rule)
+        torch._assert_async(ok.all() if ok.dim() else ok, rule[:_LONGEST_ASSERTION])
     elif not ok.all():
         raise ValueError(f"{rule}, got {found()}")
 

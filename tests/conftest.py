@@ -20,18 +20,22 @@ import torch  # noqa: E402
 
 pytest.register_assert_rewrite("tests.parity", "tests.recipes.harness")
 
-from tests.ranks import Ranks  # noqa: E402
-
 os.environ.update(GLOO_SOCKET_IFNAME="lo", WANDB_MODE="disabled")
 torch.set_float32_matmul_precision("highest")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def _new_ranks(*modules, **environment):
+    from tests.ranks import Ranks  # only now, because it needs psutil and make gpu does not
+
+    return Ranks(*modules, **environment)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """Ranks that hold torch alone."""
-    pool = Ranks()
+    pool = _new_ranks()
     yield pool
     pool.close()
 
@@ -40,7 +44,9 @@ def ranks():
 def megatron_ranks():
     """Ranks for Megatron and NeMo. They switch on the CPU mode, which must not leak into the other tests."""
     has_nemo = importlib.util.find_spec("nemo") is not None
-    pool = Ranks("nemo_distloss.recipes.factories" if has_nemo else "nemo_distloss.megatron", CUDA_VISIBLE_DEVICES="")
+    pool = _new_ranks(
+        "nemo_distloss.recipes.factories" if has_nemo else "nemo_distloss.megatron", CUDA_VISIBLE_DEVICES=""
+    )
     yield pool
     pool.close()
 
@@ -85,3 +91,5 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("real_kernels") and "NULL_DRIVER" in os.environ:
+        item.add_marker(pytest.mark.xfail(raises=AssertionError, reason="it runs to its end, but without values"))

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 MIB = 2**20
-PRODUCTS = {"mm", "addmm", "addmm_", "_grouped_mm"}
+PRODUCTS = {"mm", "addmm", "addmm_", "_grouped_mm", "wide_matmul_"}
 NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "detach", "_unsafe_view", "lift_fresh", "device"}
 
 
@@ -53,8 +53,8 @@ class Costs(TorchDispatchMode):
         if name == "_grouped_mm":
             self.multiplications += args[0].numel() * args[1].shape[-1]
         elif name in PRODUCTS:
-            left = args[0] if name == "mm" else args[1]
-            self.multiplications += result.numel() * left.shape[1]
+            left, right = args[:2] if name == "mm" else args[1:3]
+            self.multiplications += left.numel() * right.shape[1]
         else:
             read = [] if name.startswith("new_") else outputs if name == "index_select" else inputs
             outputs += inputs[2:3] if name == "activate_backward_" else []

@@ -9,7 +9,8 @@ from nemo_distloss.distributed.loopback import loopback_store
 
 
 def local_device() -> torch.device:
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
+    gpus = torch.cuda.is_available() and torch.cuda.device_count()
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
 
 
 def world_store() -> dist.Store | None:
@@ -19,12 +20,14 @@ def world_store() -> dist.Store | None:
     return loopback_store(*(int(os.environ[name]) for name in ("MASTER_PORT", "RANK", "WORLD_SIZE")))
 
 
-def join_world(store: dist.Store | None, alone: bool = False) -> None:
+def join_world(store: dist.Store | None, alone: bool = False, on_gloo: bool = False) -> None:
+    """``on_gloo`` lets several ranks share a GPU, which NCCL refuses."""
     rank, size = (0, 1) if alone else (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     if torch.cuda.is_available():
         torch.cuda.set_device(local_device())
         torch.set_float32_matmul_precision("highest")  # some containers switch TF32 on
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", store=store, rank=rank, world_size=size)
+    backend = "nccl" if torch.cuda.is_available() and not on_gloo else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def leave_world() -> None:

@@ -61,6 +61,24 @@ def reduce_scatter(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> 
     return part.movedim(0, dim)
 
 
+def start_sum(tensor: Tensor, group: ProcessGroup | None, scatter: bool) -> Callable[[], Tensor]:
+    """Start an all-reduce in place, or a reduce-scatter of the rows. The result waits for it, and returns the sum."""
+    if group is None:
+        return lambda: tensor
+    if scatter:
+        total = tensor.new_empty(len(tensor) // size_of(group), *tensor.shape[1:])
+        work = _reduce_scatter(total, tensor, group=group, async_op=True)
+    else:
+        total = tensor
+        work = dist.all_reduce(total, group=group, async_op=True)
+
+    def wait() -> Tensor:
+        work.wait()
+        return total
+
+    return wait
+
+
 def _all_to_all(tensor: Tensor, send: list[int], receive: list[int], group: ProcessGroup) -> Tensor:
     received = tensor.new_empty(sum(receive), *tensor.shape[1:])
     dist.all_to_all_single(received, tensor.contiguous(), receive, send, group=group)

@@ -1,13 +1,13 @@
 """GEMMs into memory that exists, which may be wider than the factors. Autocast leaves those alone."""
 
+import importlib
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from nemo_distloss._autograd import no_autocast
-
-_BLOCK_ELEMENTS = 2**22  # of the temporaries, where the GEMM cannot be written in place
+from nemo_distloss.kernels import ops
 
 
 @cache
@@ -22,25 +22,28 @@ def _has_out_dtype(device: torch.device) -> bool:
     return True
 
 
-def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool, unrounded: bool = False) -> None:
-    """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``.
+@cache
+def _apex_gemm() -> Callable[[Tensor, Tensor, Tensor], None] | None:
+    """The GEMM with which Megatron adds to ``main_grad``: ``total += left.T @ right``, given ``right`` first."""
+    try:
+        return importlib.import_module("fused_weight_gradient_mlp_cuda").wgrad_gemm_accum_fp32
+    except ImportError:
+        return None
 
-    On a GPU whose torch cannot write a wider result, a bf16 GEMM is rounded to bf16, unless ``unrounded``.
-    """
+
+def uses_apex(like: Tensor) -> bool:
+    """Whether a weight's gradient on this device is added by Apex, which takes only contiguous matrices."""
+    return like.is_cuda and _apex_gemm() is not None and not _has_out_dtype(like.device)
+
+
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
+    """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``. Only ``out``'s dtype is rounded to."""
+    is_for_cublas = out.is_cuda and out.dtype == torch.float32 and left.numel() > 0
     if out.dtype == left.dtype:
         out.addmm_(left, right, beta=int(add))
-        return
-    if out.is_cuda and out.dtype == torch.float32 and left.numel() and _has_out_dtype(out.device):
+    elif is_for_cublas and _has_out_dtype(out.device):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
-        return
-    # An fp16 result could overflow where ``out`` does not. On a CPU, widening costs little.
-    if unrounded or left.dtype == torch.float16 or left.is_cpu:
-        right = right.float()
-    step = max(1, _BLOCK_ELEMENTS // max(1, *right.shape))
-    for rows, factor in zip(out.split(step), left.split(step), strict=True):
-        with no_autocast(out.device):
-            result = factor.to(right.dtype) @ right
-        if add:
-            rows += result
-        else:
-            rows.copy_(result)
+    elif is_for_cublas and (apex := _apex_gemm()) and all(each.is_contiguous() for each in (out, left.T, right)):
+        apex(right, left.T, out if add else out.zero_())
+    else:
+        ops.wide_matmul_(out, left, right, add)

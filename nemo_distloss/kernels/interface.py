@@ -29,6 +29,9 @@ row. With ``q`` and ``p`` their softmaxes, the mixture ``M`` is ``q`` for the fo
 
     w * (q - p) * du/dx for the forward KL, and otherwise w * q * (log(q / M) - mean) * du/dx
 
+Two steps come before any logits. ``mask_tokens`` makes the labels and the weights that the other kernels take, and
+``unmasked_first`` finds the rows that the fused head must multiply.
+
 A negative label marks a masked row. It is never read: its statistics, factors and gradient are 0.
 """
 
@@ -43,6 +46,7 @@ NUM_STATS = 6
 NUM_FACTORS = 5
 MAX_VOCABULARY = 2**24  # ids travel with the statistics, and fp32 holds integers exactly up to here
 SUM_UNIT = 1 / MAX_VOCABULARY  # keeps a sum of logits at finfo.min finite, and as a power of two loses no digit
+LABEL_WRAP = 3 * 2**61  # its multiples lie far from the ends of int64, to which NaN and infinity convert
 DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
 
 
@@ -81,12 +85,28 @@ class Kernel(Protocol):
     ``parts``. No dimension is empty. ``size`` is that of the real vocabulary.
     """
 
+    def mask_tokens(
+        self, labels: Tensor, weights: Tensor | None, ignore_index: int, dtype: torch.dtype, for_mean: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The labels as from ``counted_labels``, and the weights in ``dtype``. A weight of 0 masks its token too.
+
+        A masked token's weight is 0. With ``for_mean``, the weights are divided by their sum, unless that is 0.
+        """
+
+    def unmasked_first(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The stable order that puts the unmasked rows first, the labels in that order, and how many are unmasked."""
+
     def row_stats(self, logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor: ...
 
     def row_grad(self, logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None: ...
 
-    def finish_rows(self, parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
-        """``merge_stats(parts)``, then every field of the ``Summary``."""
+    def finish_rows(
+        self, parts: Tensor, labels: Tensor, scale: float, size: int, widths: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """``merge_stats(parts)``, then every field of the ``Summary``.
+
+        On a GPU, Triton's also asserts what ``Shard.check_labels`` does, and ``check_widths`` if it is given them.
+        """
 
     def grad_factors(
         self, stats: Tensor, labels: Tensor, grads: Sequence[Tensor | None], scale: float, size: int
@@ -101,6 +121,14 @@ class Kernel(Protocol):
     def divergence_grad(
         self, logits: Tensor, teacher: Tensor, labels: Tensor, factors: Tensor, spec: PairSpec
     ) -> None: ...
+
+    def wide_matmul(self, out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+        """Write ``left @ right`` to an ``out`` of a wider dtype, or add it. No sum is rounded to the factors' dtype."""
+
+
+def counted_labels(labels: Tensor, mask: Tensor) -> Tensor:
+    """Labels for the kernels: -1 where ``mask`` is false. A wrong negative label wraps around, to stay wrong."""
+    return torch.where(mask, labels.long().remainder(LABEL_WRAP), -1)
 
 
 def block_elements(device: torch.device) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_distloss.kernels.backends import select
+from nemo_distloss.kernels.backends import backend_of, select
 from nemo_distloss.kernels.interface import (
     MAX,
     NUM_FACTORS,
@@ -19,6 +19,7 @@ from nemo_distloss.kernels.interface import (
     empty_finished_rows,
     stat_dtype,
 )
+from nemo_distloss.kernels.torch import kernel as torch_kernel
 
 _SPEC = "SymInt start, SymInt valid, float scale, float softcap, bool with_sum, bool with_entropy, bool with_argmax"
 _PAIR_SPEC = "str kind, float beta, float scale, float softcap, float teacher_softcap"
@@ -29,6 +30,26 @@ def _as_rows(tensor: Tensor) -> Tensor:
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
         tensor = tensor.contiguous()
     return tensor.flatten(0, -3) if tensor.dim() >= 3 else tensor[(None,) * (3 - tensor.dim())]
+
+
+def _new_tokens(labels: Tensor, weights: Tensor | None, _: int, dtype: torch.dtype, *__: Any) -> tuple[Tensor, Tensor]:
+    return labels.new_empty(labels.shape), labels.new_empty(labels.shape, dtype=dtype)
+
+
+def _mask_tokens(labels: Tensor, weights: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+    if not labels.numel():
+        return _new_tokens(labels, weights, *options)
+    flat = labels.contiguous().view(-1), None if weights is None else weights.contiguous().view(-1)
+    new_labels, new_weights = select(labels.device)[1].mask_tokens(*flat, *options)
+    return new_labels.view(labels.shape), new_weights.view(labels.shape)
+
+
+def _new_order(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return labels.new_empty(labels.shape), labels.new_empty(labels.shape), labels.new_zeros(())
+
+
+def _unmasked_first(labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return select(labels.device)[1].unmasked_first(labels.contiguous()) if len(labels) else _new_order(labels)
 
 
 def _new_stats(logits: Tensor, labels: Tensor, *_: Any) -> Tensor:
@@ -76,12 +97,19 @@ def _new_rows(parts: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return empty_finished_rows(parts)
 
 
-def _finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+def _finish_rows(parts: Tensor, labels: Tensor, *options: Any) -> tuple[Tensor, ...]:
     if not labels.numel():
         return _new_rows(parts)
     if not parts[0].is_contiguous():
         parts = parts.contiguous()
-    return select(parts.device)[1].finish_rows(parts, labels.contiguous().view(-1), scale, size)
+    return select(parts.device)[1].finish_rows(parts, labels.contiguous().view(-1), *options)
+
+
+def finish_rows_asserts(labels: Tensor) -> bool:
+    """Whether its kernel checks the labels and the shards' widths, which then takes no launch."""
+    return (
+        labels.is_cuda and not torch.compiler.is_compiling() and labels.numel() > 0 and backend_of(labels) == "triton"
+    )
 
 
 def _new_factors(stats: Tensor, *_: Any) -> Tensor:
@@ -113,6 +141,11 @@ def _divergence_grad_(logits: Tensor, teacher: Tensor, labels: Tensor, factors: 
         torch.autograd.graph.increment_version(logits)
 
 
+def _wide_matmul_(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    kernel = select(out.device)[1] if out.is_cuda and left.numel() and right.numel() else torch_kernel
+    kernel.wide_matmul(out, left, right, add)
+
+
 def register(name: str, schema: str, run: Any, fake: Any) -> Any:
     torch.library.define(f"nemo_distloss::{name}", schema)
     torch.library.impl(f"nemo_distloss::{name}", "default", run)
@@ -120,6 +153,13 @@ def register(name: str, schema: str, run: Any, fake: Any) -> Any:
     return getattr(torch.ops.nemo_distloss, name).default
 
 
+mask_tokens = register(
+    "mask_tokens",
+    "(Tensor labels, Tensor? weights, int ignore_index, ScalarType dtype, bool for_mean) -> (Tensor, Tensor)",
+    _mask_tokens,
+    _new_tokens,
+)
+unmasked_first = register("unmasked_first", "(Tensor labels) -> (Tensor, Tensor, Tensor)", _unmasked_first, _new_order)
 row_stats = register("row_stats", f"(Tensor logits, Tensor labels, {_SPEC}) -> Tensor", _row_stats, _new_stats)
 row_grad = register(
     "row_grad", f"(Tensor logits, Tensor labels, Tensor factors, {_SPEC}) -> Tensor", _row_grad, _new_grad
@@ -129,7 +169,8 @@ row_grad_ = register(
 )
 finish_rows = register(
     "finish_rows",
-    "(Tensor parts, Tensor labels, float scale, SymInt size) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor parts, Tensor labels, float scale, SymInt size, Tensor? widths=None) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _finish_rows,
     _new_rows,
 )
@@ -151,4 +192,7 @@ divergence_grad_ = register(
     f"(Tensor(a!) logits, Tensor teacher, Tensor labels, Tensor factors, {_PAIR_SPEC}) -> ()",
     _divergence_grad_,
     lambda *_: None,
+)
+wide_matmul_ = register(
+    "wide_matmul_", "(Tensor(a!) out, Tensor left, Tensor right, bool add) -> ()", _wide_matmul_, lambda *_: None
 )

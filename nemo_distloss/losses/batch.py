@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
 import torch
 from torch import Tensor
@@ -68,6 +68,14 @@ def _widened(key: str, value: Any) -> Any:
     return value.to(_WIDE_UNSIGNED.get(value.dtype, value.dtype))
 
 
+class HostCopy(NamedTuple):
+    """A tensor on the host, and the one on the device that was made from it."""
+
+    host: Tensor
+    device: Tensor
+    version: int  # of the second, when it was made
+
+
 class MicroBatch(dict[str, Any]):
     """A batch as the adapters pass it down: a dict that also knows its groups, and the fields of its loss."""
 
@@ -77,6 +85,7 @@ class MicroBatch(dict[str, Any]):
         self.fields = fields or {}
         self.whole: Batch | None = None  # the batch that this is a CP rank's part of, where that is known
         self.undeclared: frozenset[str] = getattr(values, "undeclared", frozenset())  # left out, and an error to read
+        self.host_copies: Mapping[str, HostCopy] = getattr(values, "host_copies", {})
 
     def field(self, key: str) -> Field | None:
         return self.fields.get(key) or (Field("batch") if describes_packing(key) else COMMON_FIELDS.get(key))
@@ -114,7 +123,25 @@ class MicroBatch(dict[str, Any]):
         batch = MicroBatch({**self, **values}, self.groups, self.fields)
         batch.whole = self.whole
         batch.undeclared = self.undeclared
+        batch.host_copies = {**self.host_copies, **getattr(values, "host_copies", {})}
         return batch
+
+    def to(self, device: torch.device | int) -> "MicroBatch":
+        """With its tensors on the device. It remembers those that came from the host, for ``on_host``."""
+        tensors = {key: value for key, value in self.items() if isinstance(value, Tensor)}
+        batch = self.updated({key: tensor.to(device, non_blocking=True) for key, tensor in tensors.items()})
+        moved = [key for key, tensor in tensors.items() if tensor.is_cpu and not batch[key].is_cpu]
+        batch.host_copies = {
+            key: HostCopy(tensors[key], batch[key], batch[key]._version)
+            for key in moved
+            if not batch[key].is_inference()
+        }
+        return batch
+
+    def on_host(self) -> "MicroBatch":
+        """With the host's copy of each tensor that has not changed since ``to``. Reading one needs no host sync."""
+        same = {key: copy for key, copy in self.host_copies.items() if dict.get(self, key) is copy.device}
+        return self.updated({key: copy.host for key, copy in same.items() if copy.device._version == copy.version})
 
 
 def required(batch: Batch, key: str) -> Tensor:

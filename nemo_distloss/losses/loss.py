@@ -22,7 +22,7 @@ class HeadUse(NamedTuple):
     Attributes:
         term: The term whose value is the head's sum over tokens, unchanged. The step then knows its gradient scale
             before forward, and the head adds to ``main_grad`` a chunk at a time, with no fp32 copy of that gradient.
-        weights: A function of the batch that is 0 at every token which ``terms`` masks. The step counts the other
+        weights: A function of the batch that is 0 only at tokens which ``terms`` masks. The step counts the other
             tokens beforehand, so the head needs no host sync. The default is ``loss_mask``, with 0 at labels of -100.
     """
 

@@ -14,6 +14,7 @@ from nemo_distloss.moe.dispatch import Dispatcher, Work
 from nemo_distloss.moe.grouped import grouped
 from nemo_distloss.moe.looped import looped
 from nemo_distloss.moe.permutation import combine, spread
+from nemo_distloss.vocab.head.schedules import GradientSink
 
 
 @contextmanager
@@ -82,6 +83,8 @@ class Experts(LocalExperts):
         check_count("ffn_size", ffn_size)
         ranks = size_of(self.tp_group)
         self.activation = activation
+        #: Gives a trainer's buffer for a weight's gradient, to which a GPU's GEMMs then add.
+        self.sink_of: Callable[[Tensor], GradientSink | None] | None = None
         if ffn_size % ranks:
             raise ValueError(f"ffn_size must be a multiple of the {ranks} ranks of tp_group, got {ffn_size}")
         width = ffn_size // ranks
@@ -114,7 +117,10 @@ class Experts(LocalExperts):
     def _run(self, work: Work) -> Tensor:
         fc1 = self.fc1.to(work.tokens.dtype)
         fc2 = self.fc2.to(work.tokens.dtype)
-        return looped(work, fc1, fc2) if fc1.is_cpu else grouped(work, fc1, fc2)
+        if fc1.is_cpu:
+            return looped(work, fc1, fc2)
+        sinks = (None, None) if self.sink_of is None else (self.sink_of(fc1), self.sink_of(fc2))
+        return grouped(work, fc1, fc2, sinks=sinks)
 
 
 def _like_linear(weight: Tensor) -> None:

@@ -120,9 +120,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         self.vocabulary_of(trainer.strategy.megatron_parallel[-1], pl_module)  # for an early model_log_probs
-        if getattr(pl_module.config, "num_moe_experts", None):
-            for optimizer in trainer.optimizers:
-                prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
+        for optimizer in trainer.optimizers:
+            prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))
 
     @property
     def formula(self) -> Loss:

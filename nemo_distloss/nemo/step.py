@@ -1,7 +1,7 @@
 """Puts one of NeMo's ``MegatronStep``s under our count and our head."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
@@ -79,7 +79,8 @@ class DrivenStep:
     def _micro_batch(self, values: Batch) -> MicroBatch:
         return MicroBatch(values, self._context.groups, self._context.loss.batch_fields)
 
-    def _load(self, whole: Batch) -> MicroBatch:
+    def _load(self, whole: Batch, _: Collection[str] = ()) -> MicroBatch:
+        """The model's data step may need any key, so none is left out."""
         chunk: llm.GPTModel = self._last_chunk
         prepare = getattr(chunk, "training_data_step", None) or chunk.data_step
         return self._with_lost_keys(prepare(iter([(self._micro_batch(whole), 0, 0)])), whole)
@@ -89,7 +90,7 @@ class DrivenStep:
         loss = self._context.loss
         named = [key for key in (*loss.batch_keys, *loss.batch_fields) if whole.get(key) is not None]
         lost = this_ranks_part(self._micro_batch(whole), [key for key in named if batch.get(key) is None])
-        return with_cu_seqlens_argmin(lost.updated({**batch, **lost}), whole)
+        return with_cu_seqlens_argmin(lost.updated(batch).updated(lost), whole)
 
     def _run_model(self, items: Iterator[Item], chunk: llm.GPTModel) -> tuple[Any, Reduction, list[Head]]:
         item = next(items)

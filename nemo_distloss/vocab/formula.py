@@ -41,7 +41,9 @@ class CrossEntropy:
         return losses
 
     def weighted_sum(self, rows: Summary, weights: Tensor) -> Tensor:
-        return (self.losses(rows) * weights).sum()
+        if self.label_smoothing or self.z_loss:
+            return self.losses(rows).dot(weights)
+        return rows.log_prob.dot(-weights)  # so backward has no negation to launch
 
 
 def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tensor, *per_token: Tensor) -> Tensor:

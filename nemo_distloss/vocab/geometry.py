@@ -8,9 +8,7 @@ from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_count, check_values
 from nemo_distloss.distributed.groups import Group, rank_in, resolve, size_of
-from nemo_distloss.kernels.interface import MAX_VOCABULARY
-
-_WRAP = 3 * 2**61  # its multiples lie far from the ends of int64, to which NaN and infinity convert
+from nemo_distloss.kernels.interface import LABEL_WRAP, MAX_VOCABULARY
 
 IGNORE_INDEX = -100  # the label of a token that is in no loss, as in torch
 
@@ -96,10 +94,5 @@ class Shard:
         check_values(ok, rule, lambda: _original(int(labels[~ok][0])))
 
 
-def counted_labels(labels: Tensor, mask: Tensor) -> Tensor:
-    """Labels for the kernels: -1 where ``mask`` is false. A wrong negative label wraps around, to stay wrong."""
-    return torch.where(mask, labels.long().remainder(_WRAP), -1)
-
-
 def _original(label: int) -> int:
-    return label - _WRAP if label > _WRAP // 2 else label
+    return label - LABEL_WRAP if label > LABEL_WRAP // 2 else label

@@ -52,14 +52,18 @@ class Softmax:
         """
         shard = self.shard
         parts = stats[None]
+        widths = None
         if shard.group is not None:
             rows = len(stats)
-            widths = stats.new_full((1 + max(0, padded_rows - rows), NUM_STATS), shard.width)
-            parts = all_gather(torch.cat([stats, widths])[None], shard.group)
-            shard.check_widths(parts[:, -1, 0])
-            parts = parts[:, :rows]
-        shard.check_labels(labels)
-        stats, *fields = ops.finish_rows(parts, labels, self.spec.scale, shard.size)
+            filler = stats.new_full((1 + max(0, padded_rows - rows), NUM_STATS), shard.width)
+            gathered = all_gather(torch.cat([stats, filler])[None], shard.group)
+            parts = gathered[:, :rows]
+            widths = gathered[:, -1, 0]
+        if not ops.finish_rows_asserts(labels):
+            if widths is not None:
+                shard.check_widths(widths)
+            shard.check_labels(labels)
+        stats, *fields = ops.finish_rows(parts, labels, self.spec.scale, shard.size, widths)
         return stats, Summary(
             fields[0],
             fields[1] if self.log_sum_exp else None,

@@ -1,4 +1,3 @@
-import pytest
 import torch
 
 from nemo_distloss.cli.bench.measure import Case, measure
@@ -13,7 +12,13 @@ def test_a_case_runs_and_is_drawn(tmp_path, capsys):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_contenders_must_agree():
-    case = Case("a case", {"ours": lambda: [torch.ones(1)], "theirs": lambda: [torch.zeros(1)]})
-    with pytest.raises(ValueError, match="theirs disagrees"):
-        measure(case, 1, torch.device("cpu"))
+def test_a_contender_that_fails_is_named_and_not_timed():
+    results = {"ours": lambda: [torch.ones(1)], "wrong": lambda: [torch.zeros(1)], "broken": lambda: 1 / 0}
+    results |= {"nan": lambda: [torch.ones(1) * torch.nan], "right": results["ours"]}
+    result = measure(Case("a case", results), 1, torch.device("cpu"))
+    assert [row["name"] for row in result["rows"]] == ["ours", "right"]
+    assert [" ".join(problem.split()[:2]) for problem in result["problems"]] == [
+        "wrong disagrees",
+        "broken raised",
+        "nan disagrees",
+    ]

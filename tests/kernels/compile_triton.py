@@ -14,7 +14,9 @@ from nemo_distloss.kernels.interface import DIVERGENCES, PairSpec, RowSpec, stat
 from nemo_distloss.kernels.triton import divergence as triton_divergence
 from nemo_distloss.kernels.triton import experts as triton_experts
 from nemo_distloss.kernels.triton import kernel as triton_kernel
+from nemo_distloss.kernels.triton import matmul as triton_matmul
 from nemo_distloss.kernels.triton import summary as triton_summary
+from nemo_distloss.kernels.triton import tokens as triton_tokens
 
 
 class CompileOnly:
@@ -26,8 +28,11 @@ class CompileOnly:
 
 
 def launch(shape, dtype, spec):
-    logits, rows = torch.empty(shape, dtype=dtype), shape[0] * shape[1]
+    """The rows are aligned if their length is 8192, and the last column is then left out, as the head's padding is."""
+    logits, rows = torch.empty(shape, dtype=dtype)[..., :8191], shape[0] * shape[1]
     labels, factors = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, 5, dtype=stat_dtype(dtype))
+    triton_kernel.mask_tokens(labels, factors[:, 0].contiguous(), -100, factors.dtype, True)
+    triton_kernel.unmasked_first(labels)
     triton_kernel.row_stats(logits, labels, spec)
     triton_kernel.row_grad(logits, labels, factors, logits, spec)
     stats, grad = torch.zeros(2, rows, 6, dtype=factors.dtype), factors[:, 0]
@@ -56,6 +61,7 @@ def main():
     places += [(triton_divergence, "sums_kernel"), (triton_divergence, "grad_kernel")]
     places += [(triton_experts, f"{name}_kernel") for name in ("forward", "backward", "gather_sum")]
     places += [(triton_summary, "finish_kernel"), (triton_summary, "factors_kernel")]
+    places += [(triton_tokens, "mask_kernel"), (triton_tokens, "partition_kernel"), (triton_matmul, "matmul_kernel")]
     found, originals = {}, [getattr(*place) for place in places]
     for number, capability in enumerate((80, 90, 100)):
         driver = SimpleNamespace(
@@ -71,9 +77,13 @@ def main():
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
             launch_divergence(rows[0] * rows[1], 8191, torch.bfloat16, PairSpec("forward_kl"))
             launch_experts(rows[0] * rows[1], torch.bfloat16, 2)
+        factor = torch.empty(256, 256, dtype=torch.bfloat16)
+        triton_kernel.wide_matmul(factor.float(), factor.T, factor, add=True)
         found[f"sm_{capability}"] = {
             "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
             "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:7]],
+            "asserts": "__assertfail" in kernels[7].compiled[0].asm["ptx"],
+            "tensor_cores": "mma" in kernels[-1].compiled[0].asm["ptx"],
         }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))

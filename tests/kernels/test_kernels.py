@@ -8,6 +8,7 @@ import torch
 
 import nemo_distloss as dl
 from nemo_distloss.kernels import ops
+from nemo_distloss.kernels.backends import select
 from nemo_distloss.kernels.interface import ARGMAX, RowSpec
 from tests import dense
 from tests.dense import assert_near, leaf
@@ -194,12 +195,65 @@ def test_shards_are_finished_into_whole_rows():
     assert torch.equal(argmax, torch.where(counts, z.argmax(1), -1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [3, 37, 4099])
+def test_aligned_rows_that_end_inside_a_vector_leave_their_neighbours_alone(dtype, width):
+    memory = torch.full((3, 4160), math.nan, dtype=dtype)
+    memory[:, :width] = torch.randn(3, width)
+    logits, labels = memory[:, :width].requires_grad_(), torch.tensor([width - 1, -100, 0])
+    whole = leaf(logits, torch.float64)
+    loss, expected = dl.cross_entropy(logits, labels, overwrite_logits=True), dense.cross_entropy(whole, labels)
+    assert_near(loss, expected)
+    assert_near(torch.autograd.grad(loss, logits)[0], torch.autograd.grad(expected, whole)[0], TOLERANCE[dtype])
+    assert memory[:, width:].isnan().all()
+
+
+@pytest.mark.parametrize("for_mean", [False, True])
+@pytest.mark.parametrize("weight_dtype", [None, torch.bool, torch.int64, torch.bfloat16, torch.float64], ids=str)
+def test_masking_tokens(weight_dtype, for_mean):
+    labels, weights = torch.randint(9, (2, 2500)), torch.randint(3, (2500, 2)).T.to(weight_dtype or torch.float32)
+    labels[0, :2], weights[0, :2] = torch.tensor([-5, -(2**63)]), 1
+    unmasked = (labels != 7) & (weights != 0) if weight_dtype else labels != 7
+    expected = unmasked * weights.double() if weight_dtype else unmasked.double()
+    if weights.is_floating_point():
+        weights[labels == 7] = math.nan
+    found, scaled = ops.mask_tokens(labels, weights if weight_dtype else None, 7, torch.float32, for_mean)
+    assert (found[0, :2] > 2**24).all()  # a wrong label stays wrong
+    assert torch.equal(found[:, 2:], torch.where(unmasked, labels, -1)[:, 2:])
+    assert_near(scaled, expected / expected.sum() if for_mean else expected)
+    assert not ops.mask_tokens(labels * 0 + 7, None, 7, torch.float32, for_mean)[1].any()
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_unmasked_rows_come_first_and_keep_their_order(share):
+    labels = torch.randint(9, (5000,)).masked_fill(torch.rand(5000) < share, -1)
+    order, in_order, count = ops.unmasked_first(labels)
+    assert torch.equal(order, torch.cat([(labels >= 0).nonzero(), (labels < 0).nonzero()])[:, 0])
+    assert torch.equal(in_order, labels[order])
+    assert count == (labels >= 0).sum()
+
+
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_wide_gemm_rounds_no_sum(add, transposed):
+    """In fp16, since Triton's interpreter cannot multiply bf16."""
+    left, right, memory = torch.randn(1160, 70).half(), torch.randn(70, 130).half(), torch.randn(1160, 136)
+    left = left.T.contiguous().T if transposed else left
+    expected = memory.double()
+    expected[:, :130] = add * expected[:, :130] + left.double() @ right.double()
+    multiply = ops.wide_matmul_ if memory.is_cuda else select(memory.device)[1].wide_matmul
+    multiply(memory[:, :130], left, right, add)
+    assert_near(memory, expected, 2e-6)
+
+
 def test_opcheck():
     logits, labels, spec = torch.randn(2, 3, 11), torch.tensor([0, 5, -1, 9, 2, 2]), RowSpec(0, 10, 0.5, 3.0, True)
     torch.library.opcheck(ops.row_stats, (logits, labels, *spec))
     for op in (ops.row_grad, ops.row_grad_):
         torch.library.opcheck(op, (logits.transpose(0, 1), labels, torch.randn(6, 5), *spec))
     stats = ops.row_stats(logits, labels, *spec)
+    torch.library.opcheck(ops.mask_tokens, (labels.view(2, 3).T, torch.rand(3, 2), -1, torch.float32, True))
+    torch.library.opcheck(ops.unmasked_first, (labels,))
     torch.library.opcheck(ops.finish_rows, (stats[None], labels, 0.5, 10))
     torch.library.opcheck(ops.grad_factors, (stats, labels, 0.5, 10, torch.ones(()).expand(6), None, None, stats[:, 0]))
 

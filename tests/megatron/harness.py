@@ -33,7 +33,8 @@ def since(minor):
 
 def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     """Set up the groups anew, and return a config for them."""
-    cpu.enable()
+    if not torch.cuda.is_available():
+        cpu.enable()
     vars(moe_utils).setdefault("te_general_gemm", None)  # which Megatron's own layer needs
     # Without Transformer Engine, 0.21 asks here whether a layer is an instance of a mock.
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
@@ -77,7 +78,7 @@ def gpt(config, ours=True, tied=False, **options):
 
 def gpt_in_ddp(tied=False, ddp=None, build=gpt, **settings):
     config = start(finalize_model_grads_func=finalize_model_grads, **settings)
-    core = build(config, tied=tied).to(config.params_dtype)
+    core = build(config, tied=tied).to(torch.cuda.current_device(), config.params_dtype)
     initialise(core, 1, VOCABULARY)
     ddp = DistributedDataParallelConfig(**{"grad_reduce_in_fp32": True, **(ddp or {})})
     model = DistributedDataParallel(config, ddp, core)

@@ -17,6 +17,7 @@ from tests.megatron.harness import (
     packed_text,
     sequences_of,
     since,
+    start,
     text,
     trained_on,
 )
@@ -31,6 +32,7 @@ from nemo_distloss.losses import BlendLoss, MaskedTokenLoss, sequence_sums
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep
 from nemo_distloss.megatron.batch.packing import as_one_row
+from nemo_distloss.megatron.batch.slicing import padded_for_cp
 from tests.dense import assert_near
 from tests.parity import assert_exact, layout_id, whole
 
@@ -251,3 +253,62 @@ def test_bad_datasets(datasets):
 def test_validation_need_not_be_a_blend():
     terms = BlendLoss(datasets=2).terms(text(2), Head.from_logits(torch.zeros(2, LENGTH, 37)))
     assert set(terms) == set(BlendLoss(datasets=2).counts(text(2))) == {"lm_loss", "nll", "accuracy"}
+
+
+def padded_length(**settings):
+    config = start(tp=2, cp=2)
+    vars(config).update(settings)
+    batch = MicroBatch(text(1) | {"cu_seqlens": torch.tensor([[0, 3, 16]], dtype=torch.int32)})
+    return padded_for_cp(batch, config)["tokens"].shape[1]
+
+
+def fixed_lengths_and_multiples():
+    assert padded_length() == 32
+    assert padded_length(fp8="hybrid") == 64  # 16 on each rank of CP and SP
+    assert padded_length(fp8="hybrid", fp8_recipe="mxfp8") == 128
+    for name, value in {"tp_comm_overlap": True, "enable_cuda_graph": True, "cuda_graph_impl": "local"}.items():
+        with pytest.raises(ValueError, match=f"{name} needs one length"):
+            padded_length(**{name: value})
+
+
+def test_padding_for_cp_suits_fp8_and_names_what_needs_one_length(megatron_ranks):
+    megatron_ranks(4, fixed_lengths_and_multiples)
+
+
+def with_masks():
+    """The second micro-batch's mask keeps its documents apart, and the first's only hides the future."""
+    batch, given = text(4), []
+    future = torch.ones(16, 16, dtype=torch.bool).triu(1)
+    apart = future.clone()
+    apart[8:, :8] = True
+    batches = micro_batches(batch)
+    for each, mask in zip(batches, (future, apart), strict=True):
+        each["attention_mask"] = mask.expand(2, 1, 16, 16)
+
+    class Counting(MaskedTokenLoss):
+        def counts(self, batch):
+            assert batch["attention_mask"] is None
+            return super().counts(batch)
+
+    def watched(config, **options):
+        core = gpt(config, **options)
+        core.decoder.register_forward_pre_hook(
+            lambda _, __, more: given.append(more["attention_mask"]), with_kwargs=True
+        )
+        return core
+
+    result = trained_on(batches, Counting(), reads=on_the_first_tp_rank, build=watched, tp=2)
+    assert [mask is None for mask in given] == [True, False]
+    return result
+
+
+def test_only_a_mask_that_changes_something_is_sent_and_not_for_counting(megatron_ranks):
+    sequences = sequences_of(text(4), [[0, 16], [0, 16], [0, 8, 16], [0, 8, 16]])
+    assert_exact(megatron_ranks(2, with_masks), lambda weights: dense_mean(weights, sequences))
+
+
+def test_a_batch_on_the_device_remembers_its_unchanged_tensors():
+    batch = MicroBatch(text(1)).to(torch.device("meta"))
+    batch["labels"].add_(1)
+    batch = batch.updated({"tokens": batch["tokens"] + 1}).on_host()
+    assert [key for key, value in batch.items() if value.is_cpu] == ["loss_mask", "position_ids"]

@@ -1,13 +1,16 @@
 """Values and gradients on real ranks against the dense formula."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nemo_distloss as dl
 from tests import dense
+from tests.costs import PRODUCTS
 from tests.dense import assert_near, leaf
 from tests.ranks import collectives, grid
 
@@ -100,8 +103,8 @@ def count_collectives():
         (lambda: dl.vocab_parallel_log_softmax(logits, vocab=vocab), ["all_gather"], ["all_reduce"]),
         (
             lambda: dl.linear_cross_entropy(logits, weight, labels, chunk_size=3, **options),
-            ["all_gather"] * 2,
-            ["all_reduce"],
+            ["all_gather", "all_gather", "all_reduce"],
+            [],
         ),
         (lambda: per_token(schedule="keep"), ["all_gather"], ["all_reduce"]),
         (lambda: per_token(schedule="recompute", chunk_size=1), ["all_gather"], ["all_reduce"]),
@@ -113,6 +116,45 @@ def count_collectives():
 
 def test_collectives(ranks):
     ranks(2, count_collectives)
+
+
+class Order(TorchDispatchMode):
+    """The GEMMs, and the start of each sum over the ranks and the wait for it, in the order in which they come."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "reduce" in operator.__name__ and operator.namespace == "c10d":
+            self.names.append("start")
+        elif operator.overloadpacket.__name__ in PRODUCTS:
+            self.names.append("GEMM")
+        return operator(*args, **(kwargs or {}))
+
+
+def overlapped(schedule, split, dtype):
+    """Each rank has 24 columns, of which the last rank's end in padding, and some rows are masked."""
+    torch.manual_seed(0)
+    rank, labels = dist.get_rank(), torch.randint(45, (12,)).masked_fill(torch.arange(12) % 5 == 0, -100)
+    whole = [leaf(torch.randn(rows, 8).to(dtype), torch.float64) for rows in (12, 48)]
+    dense.cross_entropy(whole[0] @ whole[1][:45].T, labels).backward()
+    own_rows = slice(6 * rank, 6 * rank + 6) if split else slice(None)
+    hidden, weight = leaf(whole[0][own_rows], dtype), leaf(whole[1].chunk(2)[rank], dtype)
+    options = {"schedule": schedule, "chunk_size": None if schedule == "keep" else 4, "sequence_parallel": split}
+    order, wait = Order(), dist.Work.wait
+    with order, mock.patch.object(dist.Work, "wait", lambda work: order.names.append("wait") or wait(work)):
+        dl.linear_cross_entropy(hidden, weight, labels, vocab=dl.Vocab(45, dist.group.WORLD), **options).backward()
+    assert order.names[order.names.index("start") :] == ["start", "GEMM", "wait"]
+    assert_near(hidden.grad, whole[0].grad[own_rows], 1e-12 if dtype == torch.float64 else 5e-3)
+    assert_near(weight.grad, whole[1].grad.chunk(2)[rank], 1e-12 if dtype == torch.float64 else 5e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
+@pytest.mark.parametrize("split", [False, True], ids=["all-reduce", "reduce-scatter"])
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+def test_the_hidden_gradient_is_summed_behind_the_weights_gemm(ranks, schedule, split, dtype):
+    ranks(2, overlapped, schedule, split, dtype)
 
 
 def bad_split(size, widths):

@@ -143,15 +143,16 @@ def test_token_weights_get_a_gradient(head, options):
 
 
 @pytest.mark.parametrize("skip_ignored", [False, True])
-def test_nan_in_padding_rows_and_at_weight_zero_reaches_nothing(head, options, skip_ignored):
+@pytest.mark.parametrize("padding", [3, 7, 20], ids="{} padding rows".format)  # from 7 on, the GEMMs run on 40 columns
+def test_nan_in_padding_rows_and_at_weight_zero_reaches_nothing(head, options, skip_ignored, padding):
     hidden, weight, labels = (x.detach() for x in head)
     expected = plain_grads(hidden[1:], weight, labels[1:])
     hidden[0], labels[0] = math.nan, 10**6
-    hidden, weight = leaf(hidden), leaf(torch.cat([weight, torch.full((3, 8), math.nan)]))
+    hidden, weight = leaf(hidden), leaf(torch.cat([weight, torch.full((padding, 8), math.nan)]))
     options |= {"vocab": dl.Vocab(33), "token_weights": torch.arange(10) > 0, "skip_ignored": skip_ignored}
     dl.linear_cross_entropy(hidden, weight, labels, **options).backward()
     assert_near(hidden.grad, torch.cat([torch.zeros(1, 8), expected[0]]))
-    assert_near(weight.grad, torch.cat([expected[1], torch.zeros(3, 8)]))
+    assert_near(weight.grad, torch.cat([expected[1], torch.zeros(padding, 8)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

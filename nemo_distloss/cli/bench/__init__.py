@@ -21,19 +21,20 @@ from nemo_distloss.cli.world import join_world, local_device, world_store
 
 class Entry(NamedTuple):
     function: str  # module.function
-    needs: str = "torch"  # a package, or "gpu"
+    needs: str = "torch"  # a package
     ranks: int = 1
     shape: tuple[int, int, int] | None = None  # of a head: tokens, hidden size, vocabulary
+    needs_gpu: bool = False
 
 
 CASES = {
     "cross_entropy": Entry("softmax.cross_entropy"),
     "cross_entropy_tp2": Entry("softmax.cross_entropy", ranks=2),
     "linear_cross_entropy": Entry("head.linear_cross_entropy"),
-    "linear_cross_entropy_2k": Entry("head.linear_cross_entropy", "gpu", shape=(2048, 4096, 131072)),
-    "linear_cross_entropy_32k": Entry("head.linear_cross_entropy", "gpu", shape=(32768, 2048, 151936)),
+    "linear_cross_entropy_2k": Entry("head.linear_cross_entropy", shape=(2048, 4096, 131072), needs_gpu=True),
+    "linear_cross_entropy_32k": Entry("head.linear_cross_entropy", shape=(32768, 2048, 151936), needs_gpu=True),
     # One rank of Llama 3 at TP 4 and CP 2.
-    "linear_cross_entropy_shard": Entry("head.linear_cross_entropy", "gpu", shape=(4096, 4096, 32064)),
+    "linear_cross_entropy_shard": Entry("head.linear_cross_entropy", shape=(4096, 4096, 32064), needs_gpu=True),
     "linear_cross_entropy_ignored": Entry("head.linear_cross_entropy_ignored"),
     "sum_over_tokens": Entry("head.sum_over_tokens"),
     "linear_token_log_probs": Entry("head.linear_token_log_probs"),
@@ -46,6 +47,8 @@ CASES = {
     "hard_negative": Entry("ranking.hard_negative", "nemo"),
     "in_batch": Entry("ranking.in_batch", "nemo"),
     "in_batch_large": Entry("ranking.in_batch_large"),
+    "experts": Entry("expert_kernels.experts", needs_gpu=True),
+    "moe_128": Entry("experts.moe_128", "megatron", needs_gpu=True),
     "moe_8": Entry("experts.moe_8", "megatron"),
     "moe_64": Entry("experts.moe_64", "megatron"),
     "step_pool": Entry("training.step_pool", "nemo"),
@@ -56,11 +59,11 @@ CASES = {
 
 def _missing(entry: Entry) -> str | None:
     gpus = torch.cuda.device_count()
-    if entry.needs == "gpu" and not gpus:
+    if entry.needs_gpu and not gpus:
         return "a GPU"
     if 0 < gpus < entry.ranks:
         return f"{entry.ranks} GPUs"
-    return None if entry.needs == "gpu" or importlib.util.find_spec(entry.needs) else entry.needs
+    return None if importlib.util.find_spec(entry.needs) else entry.needs
 
 
 def bench_rank(name: str, shrink: int, rounds: int) -> dict[str, Any]:
@@ -79,9 +82,11 @@ def bench_rank(name: str, shrink: int, rounds: int) -> dict[str, Any]:
 def _format(result: dict[str, Any]) -> str:
     ours = result["rows"][0]["ms"]
     rows = [
-        (row["name"], f"{row['ms']:,.1f}", f"{row['ms'] / ours:.2f}", f"{row['mib']:,.0f}") for row in result["rows"]
+        (row["name"], f"{row['ms']:,.{1 if row['ms'] >= 10 else 2}f}", f"{row['ms'] / ours:.2f}", f"{row['mib']:,.0f}")
+        for row in result["rows"]
     ]
     note = f"\n(the gradients are {result['gradients']:,.0f} MiB)" if result["gradients"] else ""
+    note += "".join(f"\nLeft out: {problem}." for problem in result.get("problems", ()))
     return f"\n{result['title']}\n{table([('', 'ms', 'x first', 'extra MiB'), *rows])}{note}"
 
 
@@ -110,4 +115,4 @@ def run(options: Namespace) -> int:
         print(_format(results[-1]), flush=True)
     if draw:
         draw(results, setting.splitlines()[-1], options.plot)
-    return 0
+    return int(any(result.get("problems") for result in results))

@@ -72,15 +72,23 @@ def _peers(labels: Tensor) -> dict[str, Loss]:
         losses["F.linear_cross_entropy"] = lambda hidden, weight: F.linear_cross_entropy(hidden, weight, labels)
         losses["F.linear_cross_entropy, chunked"] = lambda h, w: F.linear_cross_entropy(h, w, labels, options=chunked)
     if labels.is_cuda and installed("liger_kernel"):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-        losses["Liger-Kernel"] = lambda hidden, weight: LigerFusedLinearCrossEntropyLoss()(weight, hidden, labels)
+        losses["Liger-Kernel"] = partial(_liger, labels=labels)
     if labels.is_cuda and installed("cut_cross_entropy"):
-        import cut_cross_entropy
-
-        # By default it leaves out small gradients, which is another function than ours.
-        losses["cut-cross-entropy"] = lambda h, w: cut_cross_entropy.linear_cross_entropy(h, w, labels, filter_eps=None)
+        losses["cut-cross-entropy"] = partial(_cut_cross_entropy, labels=labels)
     return losses
+
+
+def _liger(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    return LigerFusedLinearCrossEntropyLoss()(weight, hidden, labels)
+
+
+def _cut_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """By default it leaves out small gradients, which is another function than ours."""
+    import cut_cross_entropy
+
+    return cut_cross_entropy.linear_cross_entropy(hidden, weight, labels, filter_eps=None)
 
 
 def linear_cross_entropy(device: torch.device, shrink: int, shape: Shape | None = None) -> Case:

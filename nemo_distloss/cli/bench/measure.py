@@ -5,6 +5,7 @@ import gc
 import re
 import statistics
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -79,7 +80,7 @@ def reuse_freed_memory() -> None:
 
 
 def _milliseconds(run: Callable[[], object], device: torch.device) -> float:
-    if dist.get_world_size() > 1:
+    if dist.is_initialized() and dist.get_world_size() > 1:
         dist.barrier()
     if device.type == "cuda":
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -93,17 +94,29 @@ def _milliseconds(run: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _check_agreement(case: Case) -> None:
-    """This also warms every contender up."""
-    expected: list[Tensor] = []
-    for name, contender in case.contenders.items():
-        case.prepare()
-        results = [result.detach().float().clone() for result in contender()]
-        expected = expected or results
-        for actual, wanted in zip(results, expected, strict=False):
-            error = ((actual.view_as(wanted) - wanted).norm() / wanted.norm()).item()
-            if not error <= case.tolerance:
-                raise ValueError(f"{case.title}: {name} disagrees with nemo_distloss, by a relative {error:.1e}")
+def _results(case: Case, name: str) -> list[Tensor]:
+    case.prepare()
+    return [result.detach().float().clone() for result in case.contenders[name]()]
+
+
+def _drop_failing_contenders(case: Case) -> list[str]:
+    """Leave out each that raises or disagrees with the first, and say why. This also warms them all up."""
+    first, *others = case.contenders
+    expected = _results(case, first)
+    problems = {}
+    for name in others:
+        try:
+            pairs = zip(_results(case, name), expected, strict=False)
+            errors = [(actual.view_as(wanted) - wanted).norm() / wanted.norm() for actual, wanted in pairs]
+        except Exception as error:  # a peer's release may not fit this torch or this GPU
+            problems[name] = f"{name} raised {textwrap.shorten(repr(error), 200)}"
+            continue
+        if not (worst := torch.stack(errors).max().item()) <= case.tolerance:
+            problems[name] = f"{name} disagrees with {first}, by a relative {worst:.1e}"
+    if dist.is_initialized() and dist.get_world_size() > 1 and problems:  # the other ranks would still run it
+        raise ValueError(f"{case.title}: {'; '.join(problems.values())}")
+    case.contenders = {name: run for name, run in case.contenders.items() if name not in problems}
+    return list(problems.values())
 
 
 def _median_times(case: Case, rounds: int, device: torch.device) -> dict[str, float]:
@@ -117,8 +130,7 @@ def _median_times(case: Case, rounds: int, device: torch.device) -> dict[str, fl
 
 
 def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Any]:
-    if case.timed:
-        _check_agreement(case)
+    problems = _drop_failing_contenders(case) if case.timed else []
     times = {}
     peaks = {}
     for name, run in case.runs.items():
@@ -129,4 +141,5 @@ def measure(case: Case, rounds: int, device: torch.device) -> dict[str, Any]:
     if case.timed:
         times = _median_times(case, rounds, device)
     rows = [{"name": name, "ms": times[name], "mib": peaks[name], "floor": name in case.floors} for name in case.runs]
-    return {"title": case.title, "rows": rows, "gradients": sum(x.nbytes for x in case.gradients) / MIB}
+    gradients = sum(x.nbytes for x in case.gradients) / MIB
+    return {"title": case.title, "rows": rows, "gradients": gradients, "problems": problems}

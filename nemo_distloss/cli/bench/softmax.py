@@ -25,6 +25,12 @@ def plain_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), labels)
 
 
+def _liger(logits: Tensor, labels: Tensor) -> Tensor:
+    from liger_kernel.transformers import LigerCrossEntropyLoss
+
+    return LigerCrossEntropyLoss()(logits, labels)
+
+
 def megatron_losses() -> dict[str, Loss]:
     if not installed("megatron"):
         return {}
@@ -55,9 +61,7 @@ def cross_entropy(device: torch.device, shrink: int) -> Case:
     if ranks == 1:
         losses |= {"torch.compile": torch.compile(plain_cross_entropy), "F.cross_entropy": plain_cross_entropy}
     if ranks == 1 and gpu and installed("liger_kernel"):
-        from liger_kernel.transformers import LigerCrossEntropyLoss
-
-        losses["Liger-Kernel"] = LigerCrossEntropyLoss()
+        losses["Liger-Kernel"] = _liger
     floors: dict[str, Callable[[], object]]
     if gpu:  # a copy moves them twice
         floors = {

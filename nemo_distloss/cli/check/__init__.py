@@ -16,10 +16,12 @@ from nemo_distloss.cli.table import describe, table
 from nemo_distloss.cli.world import join_world, leave_world, local_device, world_store
 
 
-def check_rank(sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool) -> dict[str, Any]:
+def check_rank(
+    sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool, on_gloo: bool = False
+) -> dict[str, Any]:
     layout, device = Layout(**sizes), local_device()
     if loss is None:
-        join_world(world_store())
+        join_world(world_store(), on_gloo=on_gloo)
         problems = Problems(layout, device)
         rows = sorted([*check_ops(problems), *check_post_training(problems)])
         verdict = None
@@ -55,6 +57,8 @@ def run(options: Namespace) -> int:
         raise ValueError("--pp, --per-token and --no-callback concern Megatron's schedule, so they need --loss")
     if options.loss is not None and options.ep > 1:
         raise ValueError("--loss runs a model without experts, so it takes no --ep")
+    if options.loss is not None and options.gloo:
+        raise ValueError("--loss runs NeMo, which needs a GPU for each rank, so it takes no --gloo")
     sizes = {name: getattr(options, name) for name in ("tp", "cp", "pp", "ep")}
     ranks = int(os.environ.get("WORLD_SIZE", "1")) if is_a_rank() else None
     model_ranks = max(1, options.tp * options.cp * options.pp)
@@ -66,10 +70,11 @@ def run(options: Namespace) -> int:
         "loss": options.loss,
         "per_token": options.per_token,
         "callback": not options.no_callback,
+        "on_gloo": options.gloo,
     }
     if ranks is None:
-        if 0 < torch.cuda.device_count() < layout.ranks:
-            raise ValueError(f"{layout} needs {layout.ranks} GPUs; for CPU ranks, set CUDA_VISIBLE_DEVICES to nothing")
+        if 0 < torch.cuda.device_count() < layout.ranks and not options.gloo:
+            raise ValueError(f"{layout} needs {layout.ranks} GPUs; add --gloo to let its ranks share those here")
         result = launch(check_rank, arguments, layout.ranks)
     elif ranks != layout.ranks:
         raise ValueError(f"{layout} needs {layout.ranks} ranks, and {ranks} were started")

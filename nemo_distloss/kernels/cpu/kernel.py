@@ -78,8 +78,11 @@ def _pair(logits: Tensor, teacher: Tensor, labels: Tensor, numbers: Tensor, spec
 
 class CppKernel:
     # A few numbers a row, and no launch to save.
+    mask_tokens = staticmethod(torch_kernel.mask_tokens)
+    unmasked_first = staticmethod(torch_kernel.unmasked_first)
     finish_rows = staticmethod(torch_kernel.finish_rows)
     grad_factors = staticmethod(torch_kernel.grad_factors)
+    wide_matmul = staticmethod(torch_kernel.wide_matmul)
 
     def __init__(self) -> None:
         self._library = load_library()

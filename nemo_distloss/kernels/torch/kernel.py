@@ -20,8 +20,20 @@ from nemo_distloss.kernels.interface import (
     stat_dtype,
 )
 from nemo_distloss.kernels.torch.divergence import divergence_grad, divergence_sums
+from nemo_distloss.kernels.torch.matmul import wide_matmul
+from nemo_distloss.kernels.torch.tokens import mask_tokens, unmasked_first
 
-__all__ = ["divergence_grad", "divergence_sums", "finish_rows", "grad_factors", "row_grad", "row_stats"]
+__all__ = [
+    "divergence_grad",
+    "divergence_sums",
+    "finish_rows",
+    "grad_factors",
+    "mask_tokens",
+    "row_grad",
+    "row_stats",
+    "unmasked_first",
+    "wide_matmul",
+]
 
 
 def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
@@ -84,7 +96,9 @@ def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec:
     out[..., spec.valid :] = 0
 
 
-def finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+def finish_rows(
+    parts: Tensor, labels: Tensor, scale: float, size: int, widths: Tensor | None = None
+) -> tuple[Tensor, ...]:
     stats = parts[0].clone() if len(parts) == 1 else merge_stats(parts, scale)
     ignored = labels < 0
     maximum = stats[:, MAX]

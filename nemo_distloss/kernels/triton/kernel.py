@@ -14,12 +14,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_distloss.kernels.interface import NUM_STATS, SUM_UNIT, RowSpec, stat_dtype
+from nemo_distloss._numbers import round_up
+from nemo_distloss.kernels.interface import MAX_VOCABULARY, NUM_STATS, SUM_UNIT, RowSpec, stat_dtype
 from nemo_distloss.kernels.triton.common import block_size, cut_rows, on_device_of, tanh, warps_for
 from nemo_distloss.kernels.triton.divergence import divergence_grad, divergence_sums
+from nemo_distloss.kernels.triton.matmul import wide_matmul
 from nemo_distloss.kernels.triton.summary import finish_rows, grad_factors
+from nemo_distloss.kernels.triton.tokens import mask_tokens, unmasked_first
 
-__all__ = ["divergence_grad", "divergence_sums", "finish_rows", "grad_factors", "row_grad", "row_stats"]
+__all__ = [
+    "divergence_grad",
+    "divergence_sums",
+    "finish_rows",
+    "grad_factors",
+    "mask_tokens",
+    "row_grad",
+    "row_stats",
+    "unmasked_first",
+    "wide_matmul",
+]
 
 _SUM_UNIT = tl.constexpr(SUM_UNIT)
 
@@ -109,6 +122,40 @@ def stats_kernel(
     tl.store(out + 5, tl.where(label < 0, 0.0, best))
 
 
+@triton.jit
+def _write_grad(
+    x_row,
+    out_row,
+    factors,
+    columns,
+    stored,
+    label,
+    start,
+    valid,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
+):
+    maximum = tl.load(factors)
+    a = tl.load(factors + 1)
+    c = tl.load(factors + 3)
+    t = tl.load(factors + 4)
+    u = tl.load(x_row + columns, mask=stored & (label >= 0), other=0.0).to(factors.dtype.element_ty)
+    if SOFTCAP != 0:
+        squashed = tanh(u / SOFTCAP)
+        u = SOFTCAP * squashed
+    d = (u - tl.where(maximum == float("-inf"), 0.0, maximum)) * SCALE
+    e = tl.exp(d)
+    grad = e * a
+    if WITH_ENTROPY:
+        grad += e * tl.load(factors + 2) * tl.where(e == 0, 0.0, d)
+    grad += tl.where(columns == (label - start).to(tl.int32), c + t, c)
+    if SOFTCAP != 0:
+        grad *= 1.0 - squashed * squashed
+    grad = tl.where((columns < valid) & (label >= 0), grad, 0.0)
+    tl.store(out_row + columns, grad.to(out_row.dtype.element_ty), mask=stored)
+
+
 @triton.jit(do_not_specialize=["inner", "outer_stride", "inner_stride", "out_outer_stride", "out_inner_stride"])
 def grad_kernel(
     logits,
@@ -128,40 +175,39 @@ def grad_kernel(
     WITH_ENTROPY: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
+    HAS_TAIL: tl.constexpr,
 ):
     tiles = tl.cdiv(width, BLOCK)
     row = (tl.program_id(0) // tiles).to(tl.int64)
-    columns = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
-    stored = columns < width // ALIGN * ALIGN  # the width itself, visibly a multiple of ALIGN
+    tile = tl.program_id(0) % tiles
     label = tl.load(labels + row)
-    maximum = tl.load(factors + row * 5)
-    a = tl.load(factors + row * 5 + 1)
-    c = tl.load(factors + row * 5 + 3)
-    t = tl.load(factors + row * 5 + 4)
-
     x_row = logits + _row_offset(row, inner, outer_stride, inner_stride, ALIGN)
-    u = tl.load(x_row + columns, mask=stored & (label >= 0), other=0.0).to(factors.dtype.element_ty)
-    if SOFTCAP != 0:
-        squashed = tanh(u / SOFTCAP)
-        u = SOFTCAP * squashed
-    d = (u - tl.where(maximum == float("-inf"), 0.0, maximum)) * SCALE
-    e = tl.exp(d)
-    grad = e * a
-    if WITH_ENTROPY:
-        grad += e * tl.load(factors + row * 5 + 2) * tl.where(e == 0, 0.0, d)
-    grad += tl.where(columns == (label - start).to(tl.int32), c + t, c)
-    if SOFTCAP != 0:
-        grad *= 1.0 - squashed * squashed
-    grad = tl.where((columns < valid) & (label >= 0), grad, 0.0)
     out_row = out + _row_offset(row, inner, out_outer_stride, out_inner_stride, ALIGN)
-    tl.store(out_row + columns, grad.to(out.dtype.element_ty), mask=stored)
+    own = factors + row * 5
+    in_vectors = width // ALIGN * ALIGN
+    columns = tile * BLOCK + tl.arange(0, BLOCK)
+    _write_grad(x_row, out_row, own, columns, columns < in_vectors, label, start, valid, SCALE, SOFTCAP, WITH_ENTROPY)
+    if HAS_TAIL:  # noqa: SIM102 (the compiler makes this test, and the kernel the next)
+        if tile == tiles - 1:
+            rest = in_vectors + tl.arange(0, ALIGN)
+            _write_grad(x_row, out_row, own, rest, rest < width, label, start, valid, SCALE, SOFTCAP, WITH_ENTROPY)
 
 
 def _alignment(*tensors: Tensor) -> int:
-    """How many elements every row's start and length are a multiple of: 16 bytes' worth, or 1."""
+    """How many elements every row's start is a multiple of: 16 bytes' worth, or 1.
+
+    The statistics read a row's last vector whole, so the last row's must lie in the tensor's memory.
+    """
     vector = 16 // tensors[0].element_size()
-    sizes = [size for tensor in tensors for size in (*tensor.stride()[:2], tensor.shape[2])]
-    return 1 if any(size % vector for size in sizes) else vector
+    for tensor in tensors:
+        outer, inner, width = tensor.shape
+        outer_stride, inner_stride, _ = tensor.stride()
+        end = (
+            tensor.storage_offset() + (outer - 1) * outer_stride + (inner - 1) * inner_stride + round_up(width, vector)
+        )
+        if outer_stride % vector or inner_stride % vector or end * tensor.itemsize > tensor.untyped_storage().nbytes():
+            return 1
+    return vector
 
 
 def _strides(tensor: Tensor, align: int) -> tuple[int, int]:
@@ -187,7 +233,7 @@ def row_stats(logits: Tensor, labels: Tensor, spec: RowSpec) -> Tensor:
     wanted = {"WITH_SUM": spec.with_sum, "WITH_ARGMAX": spec.with_argmax}
     with on_device_of(logits):
         stats_kernel[rows, parts](logits, labels, stats, *shape, **wanted, **_constants(spec, align, block))
-    return stats[0] if parts == 1 else finish_rows(stats, labels, spec.scale, spec.valid)[0]
+    return stats[0] if parts == 1 else finish_rows(stats, labels, spec.scale, MAX_VOCABULARY)[0]
 
 
 def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec: RowSpec) -> None:
@@ -196,4 +242,4 @@ def row_grad(logits: Tensor, labels: Tensor, factors: Tensor, out: Tensor, spec:
     shape = (inner, *_strides(logits, align), *_strides(out, align), width, spec.start, spec.valid)
     with on_device_of(logits):
         launch = grad_kernel[(len(labels) * triton.cdiv(width, block),)]
-        launch(logits, labels, factors, out, *shape, **_constants(spec, align, block))
+        launch(logits, labels, factors, out, *shape, HAS_TAIL=width % align > 0, **_constants(spec, align, block))

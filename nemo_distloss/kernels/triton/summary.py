@@ -1,4 +1,4 @@
-"""The Triton kernel's two small steps, one launch each. ``torch_kernel`` has the same formulas in torch."""
+"""The Triton kernel's two small steps, one launch each. The torch kernel has the same formulas in torch."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,26 @@ _ROWS = 128  # for each program
 _SUM_UNIT = tl.constexpr(SUM_UNIT)
 
 
-@triton.jit(do_not_specialize=["rows", "num_parts", "part_stride", "size"])
+@triton.jit
+def _is_known_split(widths, stride, ranks, size):
+    pitch = tl.cdiv(size, ranks)
+    first = tl.load(widths)
+    are_equal = first >= pitch
+    have_short_tail = first == pitch
+    rank = 1
+    while rank < ranks:
+        width = tl.load(widths + rank * stride)
+        are_equal &= width == first
+        have_short_tail &= width == tl.minimum(tl.maximum(size - rank * pitch, 0), pitch)
+        rank += 1
+    return are_equal | have_short_tail
+
+
+@triton.jit(do_not_specialize=["rows", "num_parts", "part_stride", "width_stride", "size"])
 def finish_kernel(
     parts,
     labels,
+    widths,
     stats,
     log_prob,
     log_sum_exp,
@@ -26,6 +42,7 @@ def finish_kernel(
     rows: tl.int64,
     num_parts: tl.int32,
     part_stride: tl.int64,
+    width_stride: tl.int64,
     size: tl.int32,
     SCALE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -33,7 +50,14 @@ def finish_kernel(
     real: tl.constexpr = stats.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     inside = row < rows
-    counts = tl.load(labels + row, mask=inside, other=-1) >= 0
+    label = tl.load(labels + row, mask=inside, other=-1)
+    counts = label >= 0
+    if widths is not None:
+        tl.device_assert(
+            _is_known_split(widths, width_stride, num_parts, size),
+            "the shards of the vocabulary must have equal widths that cover it, or with Vocab.size a short tail",
+        )
+    tl.device_assert(label < size, "labels must be in the vocabulary or equal ignore_index")
 
     maximum = tl.load(parts + row * 6, mask=counts, other=0.0)
     best = tl.load(parts + row * 6 + 5, mask=counts, other=0.0)
@@ -128,12 +152,15 @@ def factors_kernel(
     tl.store(factors + row * 5 + 4, t * SCALE, mask=inside)
 
 
-def finish_rows(parts: Tensor, labels: Tensor, scale: float, size: int) -> tuple[Tensor, ...]:
+def finish_rows(
+    parts: Tensor, labels: Tensor, scale: float, size: int, widths: Tensor | None = None
+) -> tuple[Tensor, ...]:
     rows = len(labels)
     results = empty_finished_rows(parts)
+    layout = rows, len(parts), parts.stride(0), 0 if widths is None else widths.stride(0), size
     with on_device_of(parts):
         launch = finish_kernel[(triton.cdiv(rows, _ROWS),)]
-        launch(parts, labels, *results, rows, len(parts), parts.stride(0), size, SCALE=scale, ROWS=_ROWS)
+        launch(parts, labels, widths, *results, *layout, SCALE=scale, ROWS=_ROWS, debug=True)  # which keeps assertions
     return results
 
 

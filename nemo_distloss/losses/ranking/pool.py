@@ -80,7 +80,7 @@ class Pool:
             rows = slice(start, start + step)
             scores = buffer[: len(self.own[rows])]
             if known is None:
-                matmul_into(scores, queries[rows], pool.T, add=False, unrounded=True)
+                matmul_into(scores, queries[rows], pool.T, add=False)
             else:
                 scores.copy_(known)
             yield rows, scores, self._not_negatives(rows)
@@ -96,7 +96,7 @@ class _Scores(torch.autograd.Function):
         if len(queries) * len(positives) <= _TILE_ELEMENTS:
             known = queries.new_empty(len(queries), len(positives))
             left, right = pool.operands(queries, positives)
-            matmul_into(known, left, right.T, add=False, unrounded=True)
+            matmul_into(known, left, right.T, add=False)
         for rows, scores, excluded in pool.tiles(queries, positives, known):
             if pool.clamp:
                 scores.clamp_(-1, 1)

@@ -51,7 +51,7 @@ class BlendLoss(MaskedTokenLoss):
         is_known = (ids >= 0) & (ids < len(self._terms))
         rule = f"dataset_id must be in [0, {len(self._terms)}), as there are so many datasets"
         check_values(is_known, rule, lambda: ids[~is_known][0].item())
-        sums = tokens.new_zeros(len(self._terms)).index_add_(0, ids, values.flatten().to(tokens.dtype))
+        sums = ids.new_zeros(len(self._terms), dtype=torch.float64).index_add_(0, ids, values.flatten().double())
         return dict(zip(self._terms, sums, strict=True))
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:

@@ -58,23 +58,34 @@ class MaskedTokenLoss(Loss):
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)
-        return {"lm_loss": Average(self.average).count(tokens, batch), "nll": tokens.sum(), "accuracy": tokens.sum()}
+        count = tokens.sum()
+        lm_count = count if self.average == "token" else Average(self.average).count(tokens, batch)
+        return {"lm_loss": lm_count, "nll": count, "accuracy": count}
 
     def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
-        tokens = token_weights(batch)
+        if not isinstance(output, Head):
+            return self._terms_of_losses(batch, output)
+        by_token = self.average == "token"
+        tokens = required(batch, "loss_mask") if by_token else token_weights(batch)  # the head masks ignored labels
         weights = Average(self.average).weights(tokens, batch)
-        if not isinstance(output, Head):  # the model ran its own cross-entropy
-            if self.label_smoothing or self.z_loss:
-                raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")
-            return {"lm_loss": weighted(output, weights).sum(), "nll": weighted(output.detach(), tokens).sum()}
         labels = required(batch, "labels")
         found = output.sum_cross_entropy(labels, weights, label_smoothing=self.label_smoothing, z_loss=self.z_loss)
-        return {"lm_loss": found.loss, **self._reported(batch, tokens, found)}
+        return {"lm_loss": found.loss, **self._reported(batch, found.weights if by_token else tokens, found)}
+
+    def _terms_of_losses(self, batch: Batch, losses: Tensor) -> dict[str, Tensor]:
+        """For a model that has run its own cross-entropy."""
+        if self.label_smoothing or self.z_loss:
+            raise ValueError("label_smoothing and z_loss need the logits: add the DistLoss callback")
+        tokens = token_weights(batch)
+        weights = Average(self.average).weights(tokens, batch)
+        return {"lm_loss": weighted(losses, weights).sum(), "nll": weighted(losses.detach(), tokens).sum()}
 
     def _reported(self, batch: Batch, tokens: Tensor, found: CrossEntropySum) -> dict[str, Tensor]:
         """The terms that only need what the head has already found for each token."""
+        is_plain = self.average == "token" and not (self.label_smoothing or self.z_loss)
+        nll = found.loss.detach() if is_plain else -(found.log_probs * tokens).sum()
         is_right = found.argmax == batch["labels"].long()
-        return {"nll": -(found.log_probs * tokens).sum(), "accuracy": (is_right * tokens).sum()}
+        return {"nll": nll, "accuracy": (is_right * tokens).sum()}
 
     def weight(self, term: str) -> float:
         return float(term == "lm_loss")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -69,21 +70,26 @@ def run_as_one_row(core: LanguageModule, batch: Batch, run: Callable[[], Any]) -
 
 
 def _parameters(core: LanguageModule, batch: MicroBatch, cu_seqlens: Tensor) -> PackedSeqParams:
-    """A sequence's padding counts as part of it. It comes last, so causal attention shows it to no real token."""
+    """A sequence's padding counts as part of it. It comes last, so causal attention shows it to no real token.
+
+    So there are no ``cu_seqlens_q_padded``, which Transformer Engine would compare in each layer, with a host sync.
+    """
     cu_seqlens = cu_seqlens.int()
-    longest, total = torch.stack([cu_seqlens.diff().max(), cu_seqlens[-1]]).tolist()
+    on_host = cu_seqlens_of(batch.on_host())
+    assert on_host is not None
+    ends = on_host.tolist()
+    longest = max(end - start for start, end in pairwise(ends))
     # Mamba layers restart their state at each sequence only if they are given the total.
-    newer = {"total_tokens": total if is_hybrid(core) else None, "tokens_per_sample": batch.get("tokens_per_sample")}
+    newer = {"total_tokens": ends[-1] if is_hybrid(core) else None, "tokens_per_sample": batch.get("tokens_per_sample")}
     parameters = PackedSeqParams(
         qkv_format="thd",
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_kv=cu_seqlens,
-        cu_seqlens_q_padded=cu_seqlens,
-        cu_seqlens_kv_padded=cu_seqlens,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
         **{name: value for name, value in newer.items() if hasattr(PackedSeqParams, name)},
     )
+    parameters.cu_seqlens_on_host = ends  # for our attention
     # For the auxiliary losses of our MoE layer:
     parameters.positions_before_padding = batch.get("positions_before_padding")
     if counts := batch.get("sequences_in_rows"):

@@ -1,6 +1,6 @@
 """Gets a micro-batch to every rank that needs it, whether each reads the data or only some do."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.losses.batch import Batch, MicroBatch, describes_packing
 from nemo_distloss.losses.sequences import cu_seqlens_key
+from nemo_distloss.megatron.batch.masks import masks_more_than_the_future
 
 
 class _Announced(NamedTuple):
@@ -26,19 +27,6 @@ def _store_key(stage: int, core: LanguageModule) -> str:
     return f"nemo_distloss/stage {stage} has data/training={core.training}"
 
 
-def _masks_more_than_the_future(core: LanguageModule, batch: MicroBatch) -> bool:
-    """For a token that is scored. Transformer Engine's causal attention reads no mask."""
-    mask = batch.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.dim() != 4:
-        return False
-    kernels = [part.core_attention for part in core.modules() if hasattr(part, "core_attention")]
-    if kernels and all("transformer_engine" in type(kernel).__module__ for kernel in kernels):
-        return False
-    is_restricted = mask.bool().tril().any(-1).any(1)
-    scored = batch.get("loss_mask")
-    return bool((is_restricted if scored is None else is_restricted & (scored != 0)).any())
-
-
 def _read_by_every_layer(core: LanguageModule, batch: MicroBatch) -> str | None:
     """A key of the batch without which a stage would compute something else."""
     keys = ["packed_seq_params", "cp_batch", "routed_experts"]
@@ -47,7 +35,7 @@ def _read_by_every_layer(core: LanguageModule, batch: MicroBatch) -> str | None:
     if getattr(core, "position_embedding_type", None) == "mrope":
         keys.append("position_ids")
     found = cu_seqlens_key(batch) or next((key for key in keys if batch.get(key) is not None), None)
-    return found or ("attention_mask" if _masks_more_than_the_future(core, batch) else None)
+    return found or ("attention_mask" if masks_more_than_the_future(core, batch) else None)
 
 
 class Readers:
@@ -106,10 +94,10 @@ class Readers:
             )
 
 
-def from_first_rank(batch: MicroBatch, group: ProcessGroup | None) -> Callable[[], MicroBatch]:
+def from_first_rank(batch: MicroBatch, group: ProcessGroup | None) -> Callable[[Collection[str]], MicroBatch]:
     """The first rank passes a batch on the host, which only it holds. Each call of the result brings that to all.
 
-    Boundaries and other small values are sent at once, and stay on the host.
+    A call names the keys to leave out. ``cu_seqlens`` and other small values are sent at once, and stay on the host.
     """
 
     def announced(key: str, value: object) -> object:
@@ -130,12 +118,15 @@ def from_first_rank(batch: MicroBatch, group: ProcessGroup | None) -> Callable[[
         dist.broadcast(tensor.view(torch.uint8), group=group, group_src=0)  # no backend has every dtype
         return tensor
 
-    return lambda: batch.updated({key: receive(key, value) for key, value in values.items()})
+    return lambda left_out: batch.updated(
+        {key: None if key in left_out else receive(key, value) for key, value in values.items()}
+    )
 
 
 def copied(batch: MicroBatch) -> MicroBatch:
-    """An iterator may refill its host tensors with the next micro-batch, while this one still waits."""
-    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor) and value.is_cpu}
-    return batch.updated(
-        {key: torch.empty_like(tensor, pin_memory=tensor.is_pinned()).copy_(tensor) for key, tensor in tensors.items()}
-    )
+    """An iterator may refill its tensors with the next micro-batch, while this one still waits."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor, pin_memory=tensor.is_pinned()).copy_(tensor)
+
+    return batch.updated({key: copy(value) for key, value in batch.items() if isinstance(value, Tensor)})

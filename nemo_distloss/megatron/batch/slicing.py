@@ -1,5 +1,6 @@
 """Pads a micro-batch for CP, and brings this rank's slice of it to the device."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -10,6 +11,7 @@ from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_cu_seqlens, local_positions, zigzag_multiple
 from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import cu_seqlens_of, has_cu_seqlens_argmin, positions_held
+from nemo_distloss.megatron.stacks.settings import cuda_graph_setting
 
 
 def tokens_of(batch: Batch) -> Tensor:
@@ -34,6 +36,15 @@ def _is_per_token(batch: MicroBatch, key: str) -> bool:
     return may_be and batch[key].shape[:2] == tokens_of(batch).shape[:2]
 
 
+def _multiple_for_a_rank(config: TransformerConfig, tp: int) -> int:
+    """What the positions of a CP rank are a multiple of. FP8 and FP4 assert theirs of each SP rank's part."""
+    if getattr(config, "fp4", None):
+        return 64 * tp
+    if config.fp8:
+        return (32 if config.fp8_recipe == "mxfp8" else 16) * tp
+    return math.lcm(16, 2 * tp)
+
+
 def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
     """A whole packed batch in which the zigzag can cut every sequence. Pretraining data does not pad its documents."""
     groups = batch.groups
@@ -45,13 +56,15 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
     lengths = checked_cu_seqlens(cu_seqlens, *tokens.shape[:2]).diff().to(tokens.device)
     if not (lengths % multiple).any():
         return batch
+    cause = f"packed sequences must be padded to multiples of 2 * CP = {multiple}, which changes the row's length"
     if groups.pp is not None and not config.variable_seq_lengths:
         raise ValueError(
-            f"packed sequences must be padded to multiples of 2 * CP = {multiple}, which changes the row's length. "
-            "Under pipeline parallelism that needs variable_seq_lengths, or data that is padded already."
+            f"{cause}. Under pipeline parallelism that needs variable_seq_lengths, or data that is padded already."
         )
+    if setting := cuda_graph_setting(config) or (config.tp_comm_overlap and "tp_comm_overlap"):
+        raise ValueError(f"{cause}, and {setting} needs one length. Switch it off, or use data that is padded already.")
     padding = -lengths % multiple
-    padding[-1] += -(lengths + padding).sum() % (multiple * size_of(groups.tp))  # for sequence parallelism
+    padding[-1] += -(lengths + padding).sum() % (size_of(groups.cp) * _multiple_for_a_rank(config, size_of(groups.tp)))
     places = torch.arange(tokens.shape[1], device=tokens.device) + (padding.cumsum(0) - padding).repeat_interleave(
         lengths
     )
@@ -90,9 +103,7 @@ def this_ranks_part(batch: MicroBatch, keys: Collection[str] | None = None) -> M
                 part[key] = part[key][:, :, queries]
             elif _is_per_token(batch, key):
                 part[key] = part[key][:, positions]
-    for key in tensors:
-        part[key] = part[key].to(torch.cuda.current_device(), non_blocking=True)
-    result = MicroBatch(part, batch.groups, batch.fields)
+    result = MicroBatch(part, batch.groups, batch.fields).to(torch.cuda.current_device())
     result.whole = batch
     result.undeclared = known.undeclared
     return result

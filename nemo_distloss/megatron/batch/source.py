@@ -2,21 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, Protocol
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
 from nemo_distloss.distributed.groups import Groups, rank_in
 from nemo_distloss.losses.batch import Batch, Field, MicroBatch
+from nemo_distloss.megatron.batch.masks import without_needless_mask
 from nemo_distloss.megatron.batch.nesting import reading_for
 from nemo_distloss.megatron.batch.packing import as_one_row
 from nemo_distloss.megatron.batch.readers import Readers, copied, from_first_rank
 from nemo_distloss.megatron.batch.slicing import padded_for_cp, this_ranks_part, with_cu_seqlens_argmin
 from nemo_distloss.megatron.stacks.loops import Loop
 
-#: A micro-batch that is held on the host. Each call brings this rank's slice of it to the device.
-Loader: TypeAlias = Callable[[], MicroBatch]
+
+class Loader(Protocol):
+    """A micro-batch that is held on the host. Each call brings this rank's slice of it to the device."""
+
+    def __call__(self, left_out: Collection[str] = (), /) -> MicroBatch:
+        """The keys that are left out need not be sent."""
 
 
 class BatchSource(ABC):
@@ -56,10 +62,12 @@ class IteratorSource(BatchSource):
         with reading_for(core.config, alone=readers == "first"):
             batch = MicroBatch(read(data_iterator) if reads else {}, groups, self._fields)
         batch = padded_for_cp(as_one_row(batch), core.config)
+        if self._is_for_gpt and "attention_mask" not in (*self._keys, *self._fields):
+            batch = without_needless_mask(core, batch)
         if copy:
             batch = copied(batch)
-        receive = from_first_rank(batch, groups.tp) if readers == "first" else lambda: batch
-        return lambda: self._this_ranks_part(receive().updated({}), core)
+        receive = from_first_rank(batch, groups.tp) if readers == "first" else partial(_without, batch)
+        return lambda left_out=(): self._this_ranks_part(receive(left_out), core)
 
     def _this_ranks_part(self, whole: MicroBatch, core: LanguageModule) -> MicroBatch:
         self._readers.check_every_stage_knows(core, whole)
@@ -85,7 +93,7 @@ class UserSource(BatchSource):
 
     def hold(self, data_iterator: Any, core: LanguageModule, groups: Groups, loop: Loop) -> Loader:
         batch = MicroBatch.of(self.load(data_iterator, core, groups, loop))
-        return _back_on_the_host(with_cu_seqlens_argmin(copied(batch)))
+        return _back_on_the_host(with_cu_seqlens_argmin(batch))
 
     def load(self, data_iterator: Any, core: LanguageModule, groups: Groups, loop: Loop) -> Batch:
         with reading_for(core.config):
@@ -97,9 +105,17 @@ class UserSource(BatchSource):
         """The batch may have any keys, so the loop keeps its own estimate."""
 
 
+def _without(batch: MicroBatch, keys: Collection[str]) -> MicroBatch:
+    return batch.updated({key: None for key in keys if key in batch})
+
+
 def _back_on_the_host(batch: MicroBatch) -> Loader:
     """Hold a batch that is on the device already. Its copies queue in the device's stream, so there is no host sync."""
-    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
-    devices = {key: tensor.device for key, tensor in tensors.items() if tensor.device.type == "cuda"}
-    held = batch.updated({key: batch[key].to("cpu", non_blocking=True) for key in devices})
-    return lambda: held.updated({key: held[key].to(device, non_blocking=True) for key, device in devices.items()})
+    devices = {key: value.device for key, value in batch.items() if isinstance(value, Tensor)}
+    held = batch.updated({key: batch[key].to("cpu", non_blocking=True, copy=True) for key in devices})
+
+    def load(left_out: Collection[str] = ()) -> MicroBatch:
+        wanted = [key for key in devices if key not in left_out]
+        return _without(held, left_out).updated({key: held[key].to(devices[key], non_blocking=True) for key in wanted})
+
+    return load

@@ -115,6 +115,12 @@ class MainGrad:
         return True
 
 
+def main_grad_of(weight: Tensor) -> MainGrad | None:
+    """The sink for a layer that adds to it only in backward. FSDP's parameters have none until then."""
+    is_usable = has_main_grad(weight) and not hasattr(weight, "__fsdp_param__")
+    return MainGrad(weight, None, GradScaleCheck(is_proven=False)) if is_usable else None
+
+
 class _BackwardGuard:
     """Exists while ``main_grad`` holds the gradient of a forward pass whose backward has not come.
 

@@ -21,6 +21,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from nemo_distloss._storable import storable
 from nemo_distloss.distributed.groups import Groups, Kind, rank_in, size_of
+from nemo_distloss.megatron.head.main_grad import main_grad_of
 from nemo_distloss.megatron.moe.checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe.inputs import MoeInputs, from_layer_arguments
 from nemo_distloss.megatron.moe.losses import AuxiliaryLosses
@@ -49,6 +50,7 @@ def _experts(config: TransformerConfig, groups: Groups) -> Experts:
         tensor_parallel.set_tensor_model_parallel_attributes(weight, True, dim, 1)
         # Reduced over the expert-DP group. At EP 1 too, so that the optimizer's state has one shape at any EP.
         vars(weight)["allreduce"] = False
+    experts.sink_of = main_grad_of
     experts.register_load_state_dict_pre_hook(drop_extra_state)
     return experts
 

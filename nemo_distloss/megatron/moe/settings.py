@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
 from nemo_distloss._console import warn
+from nemo_distloss.megatron.stacks.settings import cuda_graph_setting, cuda_graphs_capture_experts
 from nemo_distloss.moe import TopKRouter
 
 _IMPLEMENTED = {
@@ -99,6 +100,10 @@ def check_settings(config: TransformerConfig) -> None:
         refused.append("tensor parallelism with sequence_parallel=False")
     if getattr(config, "mlp_chunks_for_training", 1) > 1 and loss_weights(config):
         refused.append("mlp_chunks_for_training with an auxiliary loss, which would then be each chunk's")
+    if cuda_graphs_capture_experts(config):
+        refused.append(
+            f"{cuda_graph_setting(config)} over more than attention, since a graph cannot hold its host sync"
+        )
     if refused:
         raise ValueError(f"nemo_distloss's MoE layer does not implement {'; '.join(refused)}")
 

@@ -1,11 +1,12 @@
-"""Lets the 16-bit optimizers of Megatron-Core before 0.21 checkpoint an fp32 parameter."""
+"""Lets Megatron's optimizers checkpoint an fp32 parameter of a 16-bit model, and resume with torch's own Adam."""
 
 import gc
 from itertools import chain
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, MegatronOptimizer
-from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.optimizer.distrib_optimizer import HAVE_APEX_OR_TE, DistributedOptimizer
 from torch import Tensor
 
 from nemo_distloss.megatron.stacks.model import RELEASE
@@ -36,6 +37,30 @@ def _renumber(optimizer: DistributedOptimizer) -> None:
             optimizer.model_param_group_index_map[parameter] = number, index
 
 
+def _separate_step_counts(adam: torch.optim.Optimizer) -> None:
+    """Megatron loads one tensor for all of them, to which Adam would then add 1 for each parameter."""
+    for state in adam.state.values():
+        state["step"] = state["step"].clone()
+
+
+def _let_torch_adam_load(optimizer: DistributedOptimizer) -> None:
+    """Without Transformer Engine or Apex, the distributed optimizer wraps torch's Adam, and cannot load into it.
+
+    It reads the step count from a state that does not exist yet, and then looks for that count among the shards.
+    """
+    adam = optimizer.optimizer
+    for parameter in chain.from_iterable(group["params"] for group in adam.param_groups):
+        if not adam.state[parameter]:
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[parameter] = {"step": torch.zeros((), device="cpu"), **moments}
+    adam.register_load_state_dict_post_hook(_separate_step_counts)
+    get_states = optimizer._get_main_param_and_optimizer_states
+    set_states = optimizer._set_main_param_and_optimizer_states
+    optimizer._set_main_param_and_optimizer_states = lambda parameter, loaded: set_states(
+        parameter, {**loaded, "step": get_states(parameter)["step"]}
+    )
+
+
 def _fp32_parameters(optimizer: object) -> list[Tensor]:
     if isinstance(optimizer, Float16OptimizerWithFloat16Params):
         return list(chain.from_iterable(getattr(optimizer, "fp32_from_fp32_groups", ())))
@@ -47,7 +72,7 @@ def prepare_optimizer(optimizer: MegatronOptimizer) -> None:
     """Call it once on a Megatron optimizer, before a checkpoint is loaded or saved.
 
     Before Megatron-Core 0.21, both 16-bit optimizers find a parameter's state by its position, and miscount if some
-    are fp32, as our gate is.
+    are fp32, as our gate is. And the distributed optimizer cannot resume without Transformer Engine or Apex.
     """
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         for parameter in _fp32_parameters(part):
@@ -56,6 +81,8 @@ def prepare_optimizer(optimizer: MegatronOptimizer) -> None:
             _give_masters(part)
         elif isinstance(part, DistributedOptimizer) and hasattr(part, "model_fp32_groups"):  # not a stub, nor FSDP
             _renumber(part)
+            if not HAVE_APEX_OR_TE and isinstance(part.optimizer, torch.optim.Adam | torch.optim.AdamW):
+                _let_torch_adam_load(part)
 
 
 def prepare_optimizer_of(gate: Tensor) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 from megatron.core.transformer import TransformerConfig
 
+from nemo_distloss.megatron.stacks.model import RELEASE
+
 _CHANGES_THE_STEP = "it changes the number of micro-batches, or their CP groups, from step to step"
 _REPLAYS_THE_STEP = "each step is counted anew, which a CUDA graph of the whole step cannot replay"
 
@@ -29,3 +31,21 @@ def check_step_settings(config: TransformerConfig) -> None:
     for name in ("cuda_graph_impl", "cuda_graph_scope"):  # a string, or a list of strings or of enums
         if "full_iteration" in str(getattr(config, name, None)):
             raise ValueError(f"nemo_distloss does not implement {name}='full_iteration': {_REPLAYS_THE_STEP}")
+
+
+def cuda_graph_setting(config: TransformerConfig) -> str | None:
+    """The field that has the layers captured in CUDA graphs, if one does."""
+    if getattr(config, "cuda_graph_impl", "none") != "none":
+        return "cuda_graph_impl"
+    return next((name for name in ("enable_cuda_graph", "external_cuda_graph") if getattr(config, name, False)), None)
+
+
+def cuda_graphs_capture_experts(config: TransformerConfig) -> bool:
+    """Releases name the captured parts in two fields, by strings or by enums. None stands for the whole layer."""
+    setting = cuda_graph_setting(config)
+    if setting is None:
+        return False
+    parts = getattr(config, "cuda_graph_modules", None) or getattr(config, "cuda_graph_scope", None) or ["full"]
+    names = {getattr(part, "name", part) for part in ([parts] if isinstance(parts, str) else parts)}
+    is_whole_layer = setting == "enable_cuda_graph" or (RELEASE < (0, 17) and getattr(config, setting) == "local")
+    return is_whole_layer or not names <= {"attn", "mamba", "mlp"}

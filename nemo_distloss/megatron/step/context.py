@@ -23,11 +23,18 @@ class StepCounts:
 
     totals: dict[str, Tensor]  # each term's
     tokens: Tensor  # what per-token mode divides the gradients by
-    micro_batches: int  # on each rank
     ranks: int
+    each: Tensor  # [this rank's micro-batches, terms], in the order of ``totals``
+    tokens_in_each: Tensor  # [this rank's micro-batches], the count that Megatron's schedule is given
+    factors: dict[torch.dtype, dict[str, Tensor]]  # what a term's sum is multiplied by, in fp32 and in fp64
+    are_final: bool  # no code can change a batch on its way to the loss, so it is not counted again there
     # These two fall as the micro-batches reach the loss, and must end at 0.
     counts_to_come: Tensor
     micro_batches_to_come: int
+
+    @property
+    def micro_batches(self) -> int:
+        return len(self.each)
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ class ForwardStep:
             for batch in (load() for load in loaders):
                 look(batch, self._run_model(context, model, batch)[0])
 
-        return prepare_step(context, loaders, run_ahead, trains=core.training, counts_rows=self._head.skips_rows)
+        options = {"counts_rows": self._head.skips_rows, "are_final": self._forward is _gpt_forward}
+        return prepare_step(context, loaders, run_ahead, trains=core.training, **options)
 
     def _run_model(self, context: StepContext, model: nn.Module, batch: Batch) -> tuple[Any, list[Head]]:
         with self._head.installed(model, context.vocab_size, takes_mtp=context.mtp is not None) as mtp_heads:

@@ -87,7 +87,7 @@ class Objective:
         if context.counts is None:
             return *scale_uncounted(context, batch, terms, self.equal_counts), terms.report
         self.tokens = context.counts.tokens
-        return *scale_for_schedule(context, batch, terms), terms.report
+        return *scale_for_schedule(context, index, batch, terms), terms.report
 
     def merge(self, reports: Sequence[Report]) -> Report:
         """The report of everything that these cover."""

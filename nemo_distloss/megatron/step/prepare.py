@@ -13,15 +13,18 @@ from torch import Tensor
 from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead, declared_head_use, looks_ahead
 from nemo_distloss.megatron.batch.source import Loader
 from nemo_distloss.megatron.step.context import StepContext, StepCounts
-from nemo_distloss.megatron.step.scaling import grad_scale
+from nemo_distloss.megatron.step.scaling import grad_scale, schedule_factors
 from nemo_distloss.vocab.head.source import HeadHint
 
 #: Runs the step without gradients, and on the last stage calls its argument with each micro-batch and its output.
 RunAhead: TypeAlias = Callable[[Callable[[Batch, Any], None]], object]
+#: These stay on the host while a step is counted, unless its loss names them.
+_FOR_THE_MODEL = frozenset({"attention_mask", "position_ids", "routed_experts"})
 
 
 @dataclass
@@ -53,7 +56,7 @@ def _check_megatrons_mtp_mean(context: StepContext, tokens: Tensor, total: Tenso
     check_values(is_even | (not context.config.mtp_loss_scaling_factor), rule, tokens.tolist)
 
 
-def count_step(context: StepContext, batches: Iterable[Batch]) -> StepContext:
+def count_step(context: StepContext, batches: Iterable[Batch], are_final: bool = False) -> StepContext:
     """The context with the counts of these micro-batches. It takes one all-reduce over DP and CP."""
     rows: list[Tensor] = []
     terms: list[str] = []
@@ -67,25 +70,48 @@ def count_step(context: StepContext, batches: Iterable[Batch]) -> StepContext:
     table = torch.stack(rows)
     ours = table.sum(0)
     group = context.groups.dp_cp
-    *totals, tokens = all_reduce(ours, group)
+    everyone = all_reduce(ours, group)
+    totals = everyone[:-1]
+    tokens = everyone[-1]
     _check_megatrons_mtp_mean(context, table[:, -1], tokens)
-    by_term = dict(zip(terms, totals, strict=True))
-    return replace(context, counts=StepCounts(by_term, tokens, len(rows), size_of(group), ours[:-1].clone(), len(rows)))
+    factors, tokens_in_each = schedule_factors(context, totals, tokens, table[:, -1])
+    counts = StepCounts(
+        totals=dict(zip(terms, totals, strict=True)),
+        tokens=tokens,
+        ranks=size_of(group),
+        each=table[:, :-1],
+        tokens_in_each=tokens_in_each,
+        factors={dtype: dict(zip(terms, factors.to(dtype), strict=True)) for dtype in (torch.float32, torch.float64)},
+        are_final=are_final,
+        counts_to_come=ours[:-1].clone(),
+        micro_batches_to_come=len(rows),
+    )
+    return replace(context, counts=counts)
+
+
+def _unmasked_rows(use: HeadUse, batch: MicroBatch) -> Tensor:
+    """On the host, if the usual keys decide and are there."""
+    on_host = batch.on_host()
+    are_there = all(on_host.get(key) is not None and on_host[key].is_cpu for key in ("labels", "loss_mask"))
+    return use.weights(on_host if use.weights is token_weights and are_there else batch).count_nonzero()
 
 
 def _count_with_hints(
-    context: StepContext, loaders: Sequence[Loader], uses: Sequence[HeadUse | None], counts_rows: bool
+    context: StepContext, loaders: Sequence[Loader], uses: Sequence[HeadUse | None], counts_rows: bool, are_final: bool
 ) -> StepContext:
-    """The heads' unmasked rows are counted in the same pass, so the step has one host sync for all of them."""
+    """The heads' unmasked rows are counted in the same pass, so the step has at most one host sync for them."""
     found: list[Tensor] = []
+    unread = _FOR_THE_MODEL - {*context.loss.batch_keys, *context.loss.batch_fields}
 
     def batches() -> Iterator[MicroBatch]:
         for load in loaders:
-            yield (batch := load())
-            found.extend(use.weights(batch).count_nonzero() for use in uses if use and counts_rows)
+            yield (batch := load(unread))
+            found.extend(_unmasked_rows(use, batch) for use in uses if use and counts_rows)
 
-    context = count_step(context, batches())
-    rows = iter(torch.stack(found).tolist() if found else ())
+    context = count_step(context, batches(), are_final)
+    on_device = [count for count in found if not count.is_cpu]
+    read = iter(torch.stack(on_device).tolist() if on_device else ())
+    rows = (int(count) if count.is_cpu else next(read) for count in found)
     scales = [grad_scale(context, use.term) if use and use.term else None for use in uses]
     pairs = list(zip(uses, scales, strict=True))
     hints = [[HeadHint(next(rows, None) if use else None, scale) for use, scale in pairs] for _ in loaders]
@@ -126,14 +152,16 @@ def prepare_step(
     trains: bool,
     counts_rows: bool,
     gives_hints: bool = True,
+    are_final: bool = False,
 ) -> PreparedStep:
     """Count the step and look ahead. Only the last pipeline stage has any ``loaders``.
 
     Args:
         counts_rows: The fused head skips masked rows, so it needs their number.
         gives_hints: False if code of the user's may change a batch on its way to the loss, or the loss on its way back.
+        are_final: Nothing can change a batch between its loader and the loss.
     """
     if trains and loaders:
         uses = [declared_head_use(context.loss), *(context.mtp.head_uses if context.mtp else ())]
-        context = _count_with_hints(context, loaders, uses if gives_hints else (), counts_rows)
+        context = _count_with_hints(context, loaders, uses if gives_hints else (), counts_rows, are_final)
     return PreparedStep(context, deque(loaders), deque(_look_ahead(context, run_ahead)))

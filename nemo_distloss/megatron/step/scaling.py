@@ -19,8 +19,10 @@ from torch.utils._pytree import tree_map_only
 
 from nemo_distloss._checks import check_values
 from nemo_distloss._numbers import as_divisor
+from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.batch import Batch
-from nemo_distloss.megatron.step.context import StepContext
+from nemo_distloss.megatron.step.context import StepContext, StepCounts
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.head.source import HeadHint
 
@@ -52,21 +54,40 @@ def evaluate_terms(context: StepContext, index: int, batch: Batch, output: Any, 
     if context.hints and context.hints[index]:
         output, *mtp_heads = map(_with_hint, [output, *mtp_heads], context.hints[index])
     sums = {**loss.terms(batch, output), **(context.mtp.terms(batch, mtp_heads) if context.mtp else {})}
-    counts = context.counts_of(batch, next(iter(sums.values())).device)
+    counts, in_order = _counts_of(context, index, batch, next(iter(sums.values())).device)
     trained = [term for term in counts if context.weight(term)]
     if not trained or not set(trained) <= set(sums) <= set(counts):
         raise ValueError(f"terms gave {sorted(sums)} and counts gave {list(counts)}; they must name the same terms")
-    report = {}
-    for term in filter(sums.__contains__, counts):
-        if sums[term].dim():
-            raise ValueError(f"the term {term!r} must be a sum, got a tensor of shape {tuple(sums[term].shape)}")
-        total = sums[term].detach().double()
-        if term in (*loss.maxima, *loss.minima):
-            if term in trained:
-                raise ValueError(f"the term {term!r} is a maximum or minimum, so its weight must be 0")
-            total = torch.where(counts[term] == 0, 0, total * counts[term])
-        report[term] = torch.stack([total, counts[term]])
-    return Terms({term: context.weight(term) * sums[term] for term in trained}, counts, report)
+    totals = [_reported(context, term, sums.get(term, count), count) for term, count in counts.items()]
+    if len({total.dtype for total in totals}) > 1:
+        totals = [total.double() for total in totals]
+    table = torch.stack([torch.stack(totals).double(), in_order], dim=1)
+    report = {term: row for term, row in zip(counts, table, strict=True) if term in sums}
+    weighted = {
+        term: sums[term] if context.weight(term) == 1 else context.weight(term) * sums[term] for term in trained
+    }
+    return Terms(weighted, counts, report)
+
+
+def _counts_of(
+    context: StepContext, index: int, batch: Batch, device: torch.device
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The micro-batch's counts by their terms, and the same in one tensor."""
+    step = context.counts
+    if step is not None and step.are_final:
+        return dict(zip(step.totals, step.each[index], strict=True)), step.each[index]
+    counts = context.counts_of(batch, device)
+    return counts, torch.stack(list(counts.values()))
+
+
+def _reported(context: StepContext, term: str, total: Tensor, count: Tensor) -> Tensor:
+    if total.dim():
+        raise ValueError(f"the term {term!r} must be a sum, got a tensor of shape {tuple(total.shape)}")
+    if term not in (*context.loss.maxima, *context.loss.minima):
+        return total.detach()
+    if context.weight(term):
+        raise ValueError(f"the term {term!r} is a maximum or minimum, so its weight must be 0")
+    return torch.where(count == 0, 0, total.detach().double() * count)
 
 
 def share_of(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor:
@@ -74,19 +95,33 @@ def share_of(sums: Mapping[str, Tensor], totals: Mapping[str, Tensor]) -> Tensor
     return torch.stack([value / as_divisor(totals[term]).to(value.dtype) for term, value in sums.items()]).sum()
 
 
-def scale_for_schedule(context: StepContext, batch: Batch, terms: Terms) -> tuple[Tensor, Tensor]:
+def schedule_factors(context: StepContext, totals: Tensor, tokens: Tensor, in_each: Tensor) -> tuple[Tensor, Tensor]:
+    """All that Megatron will divide by, over each term's total count; and the count to give it for each micro-batch."""
+    if context.is_per_token:
+        return tokens / as_divisor(totals), in_each.int()
+    return len(in_each) * size_of(context.groups.dp_cp) / as_divisor(totals), torch.ones_like(
+        in_each, dtype=torch.int32
+    )
+
+
+def scale_for_schedule(context: StepContext, index: int, batch: Batch, terms: Terms) -> tuple[Tensor, Tensor]:
     """The micro-batch's share of the step's loss, times all that Megatron will divide it by, and the count for it."""
     step = context.counts
     assert step is not None
     step.micro_batches_to_come -= 1
+    count = step.tokens_in_each[index]
+    if not step.are_final:
+        _check_unchanged(step, terms)
+        count = context.token_count(batch).int() if context.is_per_token else count
+    shares = [total * step.factors[stat_dtype(total.dtype)][term] for term, total in terms.sums.items()]
+    return sum(shares[1:], start=shares[0]), count
+
+
+def _check_unchanged(step: StepCounts, terms: Terms) -> None:
     step.counts_to_come -= torch.stack(list(terms.counts.values()))
     if not step.micro_batches_to_come:
         rule = "the batches must not change between being counted and reaching the loss: the counts must differ by 0"
         check_values(step.counts_to_come.abs() < 1e-6, rule, step.counts_to_come.tolist)
-    share = share_of(terms.sums, step.totals)
-    if context.is_per_token:
-        return share * step.tokens.to(share.dtype), context.token_count(batch).int()
-    return share * (step.micro_batches * step.ranks), share.new_ones((), dtype=torch.int32)
 
 
 def grad_scale(context: StepContext, term: str) -> Tensor | None:

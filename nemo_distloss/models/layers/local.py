@@ -15,11 +15,14 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
+from torch.backends import cuda
 
 from nemo_distloss._storable import storable
 from nemo_distloss.distributed.collectives import all_gather, gather
 from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.distributed.sequence import local_positions
+
+_RUN_LENGTH = 1024  # short packed sequences share one call, and one mask, up to so many positions
 
 
 @storable
@@ -96,30 +99,70 @@ class Attention(nn.Module):
         """``[S, B, N, D]``, or ``[S, N, D]`` if packed, to ``[S, B, N * D]``."""
         if attention_bias is not None:
             raise ValueError("attention_bias needs Transformer Engine")
-        cu_seqlens = None
         if packed_seq_params is not None:
             query = query[:, None]
             key = key[:, None]
             value = value[:, None]
-            padded = packed_seq_params.cu_seqlens_q_padded
-            cu_seqlens = (packed_seq_params.cu_seqlens_q if padded is None else padded).long()
-        cached = len(key) > len(query)  # generation: the one new token needs no mask
-        if cached and self.reach < len(key):
-            key = key[-self.reach - 1 :]
-            value = value[-self.reach - 1 :]
-        visible = None if cached else self._visible(len(query), attention_mask, cu_seqlens, query.device)
-        widths = [key.shape[3], value.shape[3]]  # which differ in latent attention
-        key, value = gather(torch.cat([key, value], dim=3), self.groups.cp).split(widths, dim=3)
+        if len(key) > len(query):  # generation: the one new token needs no mask
+            seen = slice(max(0, len(key) - self.reach - 1), None)
+            return self._attend(query, key[seen], value[seen], None, is_causal=False)
+        if self.groups.cp is not None:
+            widths = [key.shape[3], value.shape[3]]  # which differ in latent attention
+            key, value = gather(torch.cat([key, value], dim=3), self.groups.cp).split(widths, dim=3)
+        if packed_seq_params is not None and self.causal:
+            return self._attend_in_runs(query, key, value, packed_seq_params)
+        visible = self._visible(len(query), attention_mask, None, query.device)
+        return self._attend(query, key, value, visible, is_causal=self.causal and visible is None)
+
+    def _attend_in_runs(self, query: Tensor, key: Tensor, value: Tensor, packed: PackedSeqParams) -> Tensor:
+        """Each run of sequences is a packed row of its own, so nothing costs the square of the whole row."""
+        cu_seqlens = (packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded).long()
+        ends = getattr(packed, "cu_seqlens_on_host", None) or cu_seqlens.tolist()
+        ranks = size_of(self.groups.cp)
+        runs = _runs(ends)
+        sizes = [(ends[last] - ends[first]) // ranks for first, last in runs]
+        sizes[-1] += len(query) - sum(sizes)  # padding may follow the last sequence
+        keys, values = (each.unflatten(0, (ranks, -1)).split(sizes, dim=1) for each in (key, value))
+        parts = []
+        for (first, last), queries, its_keys, its_values in zip(runs, query.split(sizes), keys, values, strict=True):
+            its_own = cu_seqlens[first : last + 1] - ends[first] if last > first + 1 else None
+            visible = self._visible(len(queries), None, its_own, query.device)
+            parts.append(
+                self._attend(queries, its_keys.flatten(0, 1), its_values.flatten(0, 1), visible, visible is None)
+            )
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is_causal: bool) -> Tensor:
+        query, key, value = (each.permute(1, 2, 0, 3) for each in (query, key, value))
         dropout = self.dropout if self.training else 0.0
+        repeats = query.shape[1] // key.shape[1]
+        # Of a GPU's fused kernels only flash attention takes grouped queries, and the unfused one keeps all the scores.
+        call = query, key, value, visible, dropout, is_causal, True
+        if repeats > 1 and query.is_cuda and not cuda.can_use_flash_attention(cuda.SDPAParams(*call)):
+            key = key.repeat_interleave(repeats, dim=1)
+            value = value.repeat_interleave(repeats, dim=1)
         with get_cuda_rng_tracker().fork() if dropout else nullcontext():
             context = nn.functional.scaled_dot_product_attention(
-                query.permute(1, 2, 0, 3),
-                key.permute(1, 2, 0, 3),
-                value.permute(1, 2, 0, 3),
+                query,
+                key,
+                value,
                 attn_mask=visible,
                 dropout_p=dropout,
-                is_causal=self.causal and visible is None and not cached,
+                is_causal=is_causal,
                 scale=self.scale,
-                enable_gqa=key.shape[2] != query.shape[2],
+                enable_gqa=key.shape[1] != query.shape[1],
             )
         return context.permute(2, 0, 1, 3).flatten(2)
+
+
+def _runs(cu_seqlens: list[int]) -> list[tuple[int, int]]:
+    """Where each run begins and ends, as places in ``cu_seqlens``. It is one long sequence, or several short ones."""
+    runs = [(0, 1)]
+    for last in range(2, len(cu_seqlens)):
+        first, before = runs[-1]
+        is_empty = cu_seqlens[before] in (cu_seqlens[first], cu_seqlens[last])  # the run, or this sequence
+        if is_empty or cu_seqlens[last] - cu_seqlens[first] <= _RUN_LENGTH:
+            runs[-1] = first, last
+        else:
+            runs.append((before, last))
+    return runs

@@ -54,10 +54,15 @@ def encoder_block(config: TransformerConfig, vp_stage: int | None = None) -> Tra
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage))
 
 
+def runs_transformer_engine(in_16_bits: bool) -> bool:
+    """Its CP and its packing need 16 bits."""
+    return HAVE_TE and in_16_bits and torch.cuda.is_available()
+
+
 @storable
 def gpt_layers(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """Transformer Engine's layers where they can run, and otherwise ``gpt_block``."""
-    if HAVE_TE and torch.cuda.is_available() and (config.bf16 or config.fp16):  # its CP and packing need 16 bits
+    if runs_transformer_engine(config.bf16 or config.fp16):
         return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=vp_stage)
     return gpt_block(config, vp_stage)
 

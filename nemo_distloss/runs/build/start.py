@@ -24,7 +24,7 @@ from nemo_distloss.models.hub.load import has_own_head
 from nemo_distloss.models.hub.weight_files import WeightFiles
 from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.layers.lora import LoraModel
-from nemo_distloss.models.layers.specs import encoder_block, gpt_layers, moe_layers
+from nemo_distloss.models.layers.specs import encoder_block, gpt_layers, moe_layers, runs_transformer_engine
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.config.data_arguments import tokenizer_arguments
 from nemo_distloss.runs.config.recipe import Recipe
@@ -66,7 +66,7 @@ def _model(family: Family, settings: dict[str, object]) -> run.Config:
     if family.encoder:
         return run.Config(EncoderModel, run.Config(EncoderConfig, transformer_layer_spec=encoder_block, **settings))
     kind = Llama31Config if "scale_factor" in settings else llm.GPTConfig
-    config = run.Config(kind, transformer_layer_spec=gpt_layers, apply_rope_fusion=False, **settings)
+    config = run.Config(kind, transformer_layer_spec=gpt_layers, **settings)
     return run.Config(llm.GPTModel, config)
 
 
@@ -167,6 +167,23 @@ def _with_lora(model: run.Config, lora: Lora) -> run.Config:
     return run.Config(LoraModel, model.config, lora.rank, lora.alpha, lora.targets)
 
 
+def _choose_fusions(settings: run.Config, config: Config) -> None:
+    """With Transformer Engine, switch on those that NeMo's Llama has. The fused GELU would be another function."""
+    trainer = config.trainer
+    if trainer.accelerator == "cpu" or not runs_transformer_engine(trainer.precision == "bf16"):
+        settings.apply_rope_fusion = False
+        return
+    settings.bias_dropout_fusion = True
+    is_plain_rope = not (settings.rotary_interleaved or settings.multi_latent_attention)
+    if settings.position_embedding_type == "rope" and is_plain_rope:
+        settings.apply_rope_fusion = True
+    is_plain_glu = settings.gated_linear_unit and not (
+        settings.activation_func_clamp_value or settings.glu_linear_offset
+    )
+    if settings.activation_func is torch.nn.functional.silu and is_plain_glu:
+        settings.bias_activation_fusion = True
+
+
 def start(config: Config, recipe: Recipe) -> Start:
     if source := hub_source(config):
         result = _from_hub(config, recipe, source)
@@ -182,6 +199,7 @@ def start(config: Config, recipe: Recipe) -> Start:
         fdl.assign(settings, variable_seq_lengths=True, moe_token_dispatcher_type="alltoall")
     if not recipe.encoder:
         fdl.assign(settings, data_step_fn=data_step, forward_step_fn=gpt_forward)
+        _choose_fusions(settings, config)
     if recipe.embeds and not source:
         settings.embedder = chosen_embedder(config, lambda: Embedder.of(settings.embedder), settings.seq_length)
     fdl.assign(settings, **recipe.model_settings(config))

@@ -4,9 +4,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nemo_distloss.data.files.paths import has_validation_split
 from nemo_distloss.models.family import LORA_TARGETS
-from nemo_distloss.runs.config.schema import Config, Moe
+from nemo_distloss.runs.config.schema import Config, Moe, Trainer
 from nemo_distloss.runs.config.validate import indexed_prefix
 from nemo_distloss.runs.store.files import started_run
 
@@ -45,6 +47,16 @@ def _fit_length_of_run(config: Config, given: Collection[str]) -> None:
         trainer.epochs = 1.0
 
 
+def _default_precision(accelerator: str, record: dict[str, Any]) -> str:
+    if record:
+        is_bf16 = record["trainer"].get("bf16")
+    elif accelerator != "cpu" and torch.cuda.is_available():
+        is_bf16 = torch.cuda.get_device_capability(0)[0] >= 8
+    else:  # a run for GPUs may be configured on a machine that has none
+        is_bf16 = accelerator == "gpu"
+    return "bf16" if is_bf16 else "fp32"
+
+
 def _keep_defaults(config: Config, given: Collection[str], kept: dict[str, Any]) -> None:
     """For a run that began with other defaults. A length that a preset has set stays."""
     for key, value in kept.items():
@@ -72,6 +84,8 @@ def fit_defaults(config: Config, given: Collection[str]) -> None:
         lora.alpha = float(lora.rank)
     if config.model.source is not None and "trainer.lr" not in given:
         _fit_learning_rate(config, given, record)
+    if "trainer.precision" not in given and config.trainer.precision == Trainer.precision:  # or a preset has set it
+        config.trainer.precision = _default_precision(config.trainer.accelerator, record)
     if "trainer.keep_checkpoints" not in given:  # or a resumed run would remove those that it has kept
         config.trainer.keep_checkpoints = record.get("keep_checkpoints", 0)
     if config.model.moe is not None:

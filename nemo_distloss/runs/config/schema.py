@@ -197,7 +197,7 @@ class Trainer:
     clip_grad: float = 1.0
     """The largest norm of the gradient. 0 switches clipping off."""
     precision: str = "fp32"
-    """``fp32`` or ``bf16``."""
+    """``fp32`` or ``bf16``. The default is ``bf16`` on a GPU that has it, and a run that has begun keeps its own."""
     seed: int = 1234
     """Decides the first weights, the order of the samples and the dropout."""
     accelerator: str = "auto"

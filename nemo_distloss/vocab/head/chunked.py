@@ -16,12 +16,14 @@ from torch import Tensor
 from nemo_distloss._autograd import first_order
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
+from nemo_distloss.vocab.head.hidden import HiddenGrad
 from nemo_distloss.vocab.head.projection import Gradients
 from nemo_distloss.vocab.head.schedules import HeadCall, Inputs, input_grads, new_weight_grad, past_the_sink
 from nemo_distloss.vocab.ops.row_op import Fields, join_fields, map_fields
 from nemo_distloss.vocab.tiles import spans
 
 _FP16_PEAK = 2.0**14  # for the logits' gradient: a quarter of the largest fp16 number
+_ONLY_THE_WEIGHT = (False, True, False)
 
 
 @dataclass
@@ -44,8 +46,10 @@ def sum_in_chunks(
     with nullcontext() if known_scale is None or call.sink is None else call.sink.adding_ahead():
         results = [runner.run(span, [piece[number] for piece in pieces]) for number, span in enumerate(chunks)]
     call.op.release()
+    if runner.hidden_grad is not None:
+        runner.early.hidden = runner.hidden_grad.summed()
     sums, factors, fields = zip(*results, strict=True)
-    loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), torch.cat(factors), call, runner.early)
+    loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), runner.hidden, torch.cat(factors), call, runner.early)
     return loss, join_fields(fields)
 
 
@@ -55,7 +59,8 @@ class _ChunkRunner:
     @torch.no_grad()
     def __init__(self, call: HeadCall, inputs: Inputs, formula: SumFormula, known_scale: Tensor | None) -> None:
         self.call = call
-        self.hidden = inputs.hidden
+        self.hidden = call.layout.whole(inputs.hidden)
+        self.hidden_grad = _new_hidden_grad(call, self.hidden, known_scale) if inputs.hidden.requires_grad else None
         self.formula = formula
         self.early = _new_gradients(call, inputs, known_scale)
         self.projection = call.projection(inputs)
@@ -64,49 +69,55 @@ class _ChunkRunner:
     @torch.no_grad()
     def run(self, span: slice, per_token: Sequence[Tensor]) -> tuple[Tensor, Tensor, Fields]:
         """The chunk's sum, the factors of its gradient, and its results."""
-        rows = self.call.rows
         op = self.call.op
-        early = self.early
-        hidden = rows.read(self.hidden, self.call.dtype, span)
+        hidden = self.call.read(self.hidden, span)
         saved, fields = op.forward(self.projection.linear.logits(hidden, self.logits), span)
         total, upstream = _differentiate(self.formula, fields, per_token)
         factors = op.factors(saved, span, upstream)
-        with rows.writing(early.hidden, span) as hidden_grad:
-            add_to_weight = early.known_scale is not None or span.start > 0
-            grads = Gradients(hidden_grad, early.weight, early.bias, add_to_weight)
-            if early.known_scale is not None:
-                self._backward(hidden, span, op.scaled(factors, early.known_scale), grads)
-            elif self.call.dtype == torch.float16:
-                self._backward_without_underflow(hidden, span, factors, grads)
-            else:
-                self._backward(hidden, span, factors, grads)
+        if self.early.known_scale is not None:
+            self._backward(hidden, span, op.scaled(factors, self.early.known_scale))
+        elif self.call.dtype == torch.float16:
+            self._backward_without_underflow(hidden, span, factors)
+        else:
+            self._backward(hidden, span, factors)
         return total, factors, fields
 
-    def _backward(self, hidden: Tensor, span: slice, factors: Tensor, grads: Gradients) -> None:
+    def _backward(self, hidden: Tensor, span: slice, factors: Tensor, hidden_divisor: Tensor | None = None) -> None:
+        early = self.early
+        part = None if self.hidden_grad is None else self.hidden_grad.new_part(span)
+
+        def store() -> None:
+            if self.hidden_grad is not None and part is not None:
+                self.hidden_grad.store(span, part if hidden_divisor is None else part.div_(hidden_divisor))
+
+        grads = Gradients(part, early.weight, early.bias, early.known_scale is not None or span.start > 0, store)
         self.projection.backward(hidden, self.call.grad_writer(factors, span.start), grads, self.logits)
 
-    def _backward_without_underflow(self, hidden: Tensor, span: slice, factors: Tensor, grads: Gradients) -> None:
+    def _backward_without_underflow(self, hidden: Tensor, span: slice, factors: Tensor) -> None:
         """The loss scale arrives only in backward. So each chunk gets one of its own, which is undone in fp32."""
         bounds = self.call.op.grad_bounds(factors)
         largest = bounds.max() if len(bounds) else bounds.new_ones(())
         scale = (_FP16_PEAK / largest).log2().floor().clamp(-64, 64).exp2()  # a power of two loses no digit
-        for total in (grads.weight if grads.add_to_weight else None, grads.bias):
+        for total in (self.early.weight if span.start > 0 else None, self.early.bias):
             if total is not None:
                 total.mul_(scale)
-        self._backward(hidden, span, self.call.op.scaled(factors, scale), grads)
-        for total in (grads.hidden, grads.weight, grads.bias):
+        self._backward(hidden, span, self.call.op.scaled(factors, scale), hidden_divisor=scale)
+        for total in (self.early.weight, self.early.bias):
             if total is not None:
                 total.div_(scale)
 
 
+def _new_hidden_grad(call: HeadCall, hidden: Tensor, known_scale: Tensor | None) -> HiddenGrad:
+    # An fp16 gradient would underflow while it lacks the loss scale.
+    waits_for_scale = known_scale is None and hidden.dtype == torch.float16
+    dtype = stat_dtype(call.dtype) if waits_for_scale or hidden.dtype != call.dtype else call.dtype
+    return HiddenGrad(call.layout, call.rows, hidden, dtype)
+
+
 def _new_gradients(call: HeadCall, inputs: Inputs, known_scale: Tensor | None) -> _EarlyGradients:
-    hidden, weight, bias = inputs
+    _, weight, bias = inputs
     wide = stat_dtype(call.dtype)
     early = _EarlyGradients(None, None, None, known_scale)
-    if hidden.requires_grad:
-        # An fp16 gradient would underflow while it lacks the loss scale.
-        waits_for_scale = known_scale is None and hidden.dtype == torch.float16
-        early.hidden = call.rows.new_grad(hidden, wide if waits_for_scale or hidden.dtype != call.dtype else call.dtype)
     if known_scale is not None and call.sink is not None:
         early.weight = call.sink.buffer
     elif weight.requires_grad:
@@ -140,11 +151,12 @@ class _HandOver(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         total: Tensor,
+        whole_hidden: Tensor,
         factors: Tensor,
         call: HeadCall,
         early: _EarlyGradients,
     ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, factors)
+        ctx.save_for_backward(whole_hidden, weight, bias, factors)
         ctx.call = call
         ctx.early = early
         return total.clone()
@@ -155,21 +167,30 @@ class _HandOver(torch.autograd.Function):
         call = ctx.call
         *saved, factors = ctx.saved_tensors
         inputs = Inputs(*saved)
+
+        def recomputed(call: HeadCall, needed: tuple[bool, ...], scale: Tensor) -> tuple[Tensor | None, ...]:
+            rows = inputs._replace(hidden=call.read(inputs.hidden))
+            return input_grads(call, rows, needed, call.op.scaled(factors, scale), None)
+
         if aside := past_the_sink(call, ctx.needs_input_grad):  # the early gradients wait for the pass that trains
-            call, needed = aside
-            return *input_grads(call, inputs, needed, call.op.scaled(factors, scale), None), scale, None, None, None
+            return *recomputed(*aside, scale), scale, None, None, None, None
         early = ctx.early
         ctx.early = None
         was_added = call.sink is not None and call.sink.reach_backward()
-        if was_added and call.sink.scale_matches(early.known_scale, scale):
-            grads: Sequence[Tensor | None] = early.hidden, None, early.bias
-        elif early is not None and early.known_scale is None:
+        grads: Sequence[Tensor | None]
+        if early is None:  # an earlier backward gave the gradients away
+            grads = recomputed(call, ctx.needs_input_grad, scale)
+        elif early.known_scale is None:
             grads = _apply_scale(call, inputs, early, scale)
-        else:  # an earlier backward gave the gradients away, the sink has been zeroed, or the weight is another
+        elif call.sink.scale_matches(early.known_scale, scale):
+            grads = early.hidden, None, early.bias
+            if not was_added:  # the sink has been zeroed, perhaps on this rank alone, so there must be no collective
+                recomputed(call, _ONLY_THE_WEIGHT, scale)
+        else:
             if was_added:  # a pass of its own rounds as forward did, and so takes back all that forward added
-                input_grads(call, inputs, (False, True, False), call.op.scaled(factors, -early.known_scale), None)
-            grads = input_grads(call, inputs, ctx.needs_input_grad, call.op.scaled(factors, scale), None)
-        return *grads, scale, None, None, None
+                recomputed(call, _ONLY_THE_WEIGHT, -early.known_scale)
+            grads = recomputed(call, ctx.needs_input_grad, scale)
+        return *grads, scale, None, None, None, None
 
 
 def _apply_scale(call: HeadCall, inputs: Inputs, early: _EarlyGradients, scale: Tensor) -> list[Tensor | None]:

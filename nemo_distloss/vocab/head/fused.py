@@ -8,12 +8,12 @@ from torch import Tensor
 
 from nemo_distloss._autograd import autocast_dtype, not_compiled
 from nemo_distloss._checks import check_float, check_shape
-from nemo_distloss.distributed.collectives import gather, share
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head.chunked import sum_in_chunks
+from nemo_distloss.vocab.head.hidden import HiddenLayout
 from nemo_distloss.vocab.head.plan import HeadOptions, Plan, Workload, make_plan
 from nemo_distloss.vocab.head.schedules import GradientSink, HeadCall, Inputs, run_on_hidden
 from nemo_distloss.vocab.head.source import HeadHint, LogitSource
@@ -27,7 +27,7 @@ class FusedLogits(LogitSource):
     """``hidden @ weight.T + bias``, made a tile at a time.
 
     Rows are taken with ``sequence_dim`` outermost, and ``sequence_parallel`` gathers that dimension. Under TP, the
-    gradient of ``hidden`` is reduced once in backward, unless that is left to the caller by ``partial_hidden_grad``.
+    gradient of ``hidden`` is reduced once, unless that is left to the caller by ``partial_hidden_grad``.
     With ``wide_logits``, the result of a 16-bit GEMM is not rounded to 16 bits. The kernels apply one ``softcap``, so
     a loss that adds a second one runs on what ``unfused`` returns.
     """
@@ -58,13 +58,14 @@ class FusedLogits(LogitSource):
         self.bias = bias
         self.options = options
         self.sequence_parallel = sequence_parallel
-        self.partial_hidden_grad = partial_hidden_grad
         self.new_sink = new_sink
         self.report = report
         self.softcap = softcap
         self.unfused = unfused
         self.hint = HeadHint()
         self.shard = Shard.of(vocab, len(weight))
+        group = self.shard.group if sequence_parallel or not partial_hidden_grad else None
+        self.layout = HiddenLayout(group, sequence_parallel and group is not None, hidden.dtype)
         self.device = hidden.device
         self.dtype = stat_dtype(self.gemm_dtype)
         self.logit_dtype = self.dtype if wide_logits else self.gemm_dtype
@@ -85,17 +86,11 @@ class FusedLogits(LogitSource):
         return hinted
 
     def _inputs(self) -> Inputs:
-        group = self.shard.group
-        hidden = self.order.flatten(self.hidden)
-        if self.sequence_parallel:
-            hidden = gather(hidden, group)
-        elif not self.partial_hidden_grad:
-            hidden = share(hidden, group)
-        return Inputs(hidden, self.weight, self.bias)
+        return Inputs(self.order.flatten(self.hidden), self.weight, self.bias)
 
     @torch.no_grad()
     def as_teacher(self, order: TokenOrder, rows: Rows, valid: int) -> Teacher:
-        hidden = TokenRows.matching(self._inputs().hidden.detach(), self.order, order, rows)
+        hidden = TokenRows.matching(self.layout.whole(self._inputs().hidden), self.order, order, rows)
         bias = None if self.bias is None else self.bias.detach()
         linear = Linear(self.weight.detach(), bias, valid, self.gemm_dtype, self.logit_dtype)
         return FusedTeacher(hidden, rows.labels, linear, self.softcap)
@@ -104,7 +99,7 @@ class FusedLogits(LogitSource):
         """A 16-bit sink would round after every chunk, so it gets the finished sum in backward."""
         if sink is None or not sink.trusts_known_scale or sink.buffer.dtype != self.dtype:
             return None
-        return None if self.hint.grad_scale is None else self.hint.grad_scale.to(self.dtype)
+        return self.hint.grad_scale
 
     def _prepare(self, labels: Tensor, request: Request, is_sum: bool) -> HeadCall:
         labels = self.order.flatten(labels)
@@ -134,7 +129,7 @@ class FusedLogits(LogitSource):
         plan = make_plan(work, self.options)
         if self.report and work.is_trained and work.rows:
             self.report(plan)
-        return HeadCall(op, rows, plan, self.gemm_dtype, self.logit_dtype, sink)
+        return HeadCall(op, rows, self.layout, plan, self.gemm_dtype, self.logit_dtype, sink)
 
     def _spread(self, call: HeadCall, fields: Fields) -> Fields:
         return map_fields(lambda field: self.order.unflatten(call.rows.spread(field)), fields)
@@ -151,7 +146,9 @@ class FusedLogits(LogitSource):
         call = self._prepare(labels, request, is_sum=True)
         per_row = [call.rows.select(self.order.flatten(values)) for values in per_token]
         if call.plan.schedule == "chunk":
-            loss, fields = sum_in_chunks(call, self._inputs(), formula, per_row, self._known_scale(call.sink))
+            scale = self._known_scale(call.sink)
+            scale = None if scale is None else scale.to(self.dtype)
+            loss, fields = sum_in_chunks(call, self._inputs(), formula, per_row, scale)
         else:
             fields = run_on_hidden(call, self._inputs())
             loss = formula(fields, *per_row)

@@ -1,6 +1,7 @@
 """A model's prediction over the vocabulary, held as logits or as the factors that would make them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ from torch import Tensor
 from nemo_distloss._autograd import not_compiled
 from nemo_distloss._checks import check_choice, check_float, check_integer, check_shape, checked_mask
 from nemo_distloss._numbers import as_divisor
-from nemo_distloss.kernels.interface import Summary
+from nemo_distloss.kernels import ops
+from nemo_distloss.kernels.interface import Summary, counted_labels
+from nemo_distloss.kernels.torch import tokens as torch_tokens
 from nemo_distloss.vocab.formula import CrossEntropy, TokenLogProbs, sum_token_losses
-from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab, counted_labels
+from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab
 from nemo_distloss.vocab.head.fused import FusedLogits
 from nemo_distloss.vocab.head.logits import Logits
 from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
@@ -31,12 +34,28 @@ class TokenSum(NamedTuple):
     tokens: TokenLogProbs  # without a gradient, for metrics
 
 
-class CrossEntropySum(NamedTuple):
-    loss: Tensor  # the differentiable sum
-    # For metrics, in the labels' shape and without a gradient:
-    losses: Tensor  # before their weights
-    log_probs: Tensor
-    argmax: Tensor
+@dataclass(frozen=True)
+class CrossEntropySum:
+    """``loss`` is the differentiable sum. The others are for metrics, in the labels' shape and without a gradient."""
+
+    loss: Tensor
+    weights: Tensor  # 0 at each masked token
+    _formula: CrossEntropy
+    _rows: Summary
+
+    @property
+    def losses(self) -> Tensor:
+        """Each token's, before its weight."""
+        return self._formula.losses(self._rows)
+
+    @property
+    def log_probs(self) -> Tensor:
+        return self._rows.log_prob
+
+    @property
+    def argmax(self) -> Tensor:
+        assert self._rows.argmax is not None
+        return self._rows.argmax
 
 
 class DivergenceSum(NamedTuple):
@@ -89,10 +108,13 @@ class Head:
         options = HeadOptions(schedule, chunk_size, skip_ignored)
         return Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
 
-    def _mask(self, labels: Tensor, ignore_index: int) -> Tensor:
+    def _checked_labels(self, labels: Tensor) -> Tensor:
         check_integer("labels", labels)
         check_shape("labels", labels, self.shape, self.device)
-        return labels.long() != ignore_index
+        return labels.long()
+
+    def _mask(self, labels: Tensor, ignore_index: int) -> Tensor:
+        return self._checked_labels(labels) != ignore_index
 
     def token_log_probs(
         self,
@@ -155,16 +177,14 @@ class Head:
         softcap: float | None = None,
     ) -> Tensor:
         formula = CrossEntropy(label_smoothing, z_loss)
-        return self._cross_entropy(formula, labels, token_weights, reduction, ignore_index, softcap=softcap)[0]
+        return self._cross_entropy(formula, labels, token_weights, reduction, ignore_index, softcap=softcap).loss
 
     def sum_cross_entropy(
         self, labels: Tensor, token_weights: Tensor, *, label_smoothing: float = 0.0, z_loss: float = 0.0
     ) -> CrossEntropySum:
         """The weighted sum of the cross-entropy, and each token's loss, log-prob and argmax from the same pass."""
         formula = CrossEntropy(label_smoothing, z_loss)
-        loss, rows = self._cross_entropy(formula, labels, token_weights, "sum", argmax=True)
-        assert rows.argmax is not None
-        return CrossEntropySum(loss, formula.losses(rows), rows.log_prob, rows.argmax)
+        return self._cross_entropy(formula, labels, token_weights, "sum", argmax=True)
 
     def _cross_entropy(
         self,
@@ -176,15 +196,14 @@ class Head:
         *,
         softcap: float | None = None,
         argmax: bool = False,
-    ) -> tuple[Tensor, Summary]:
-        """The loss and, from the same pass, the summary for metrics."""
+    ) -> CrossEntropySum:
         check_choice("reduction", reduction, ("none", "sum", "mean"))
-        mask = weights = self._mask(labels, ignore_index)
+        labels = self._checked_labels(labels)
         if token_weights is not None:
             check_shape("token_weights", token_weights, self.shape, self.device)
-            mask = mask & (token_weights != 0)
-            weights = torch.where(mask, token_weights.to(self.dtype), 0)
-        labels = counted_labels(labels, mask)
+        are_trained = token_weights is not None and token_weights.requires_grad
+        mask_tokens = torch_tokens.mask_tokens if are_trained else ops.mask_tokens
+        labels, weights = mask_tokens(labels, token_weights, ignore_index, self.dtype, reduction == "mean")
         source, softcap = self.source.with_softcap(softcap)
         softmax = Softmax(
             source.shard,
@@ -195,11 +214,10 @@ class Head:
         )
         if reduction == "none":
             rows = source.summarize(labels, softmax)
-            return formula.losses(rows) * weights, rows
-        if reduction == "mean":
-            total = weights.sum(dtype=self.dtype)
-            weights = weights / (total.clamp(min=1) if token_weights is None else as_divisor(total))
-        return source.sum(formula.weighted_sum, labels, softmax, [weights])
+            loss = formula.losses(rows) * weights
+        else:
+            loss, rows = source.sum(formula.weighted_sum, labels, softmax, [weights])
+        return CrossEntropySum(loss, weights.detach(), formula, rows)
 
     def log_probs_at(self, ids: Tensor, *, temperature: float = 1.0, softcap: float | None = None) -> Tensor:
         ids = self._checked_ids("ids", ids)

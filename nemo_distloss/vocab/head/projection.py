@@ -25,6 +25,7 @@ class Gradients:
     weight: Tensor | None  # [at least V, H]
     bias: Tensor | None  # [at least V], added to
     add_to_weight: bool  # otherwise its first V rows are overwritten
+    hidden_is_whole: Callable[[], None]  # is called before the weight's last GEMM, which hides what it starts
 
 
 class Projection:
@@ -65,27 +66,31 @@ class Projection:
         blocks, slabs, memory = self._cut(len(hidden), stored)
         hidden_grad = _Sum(grads.hidden, terms=len(slabs), add=False)
         for slab in slabs:
-            target = None if grads.weight is None else grads.weight[slab]
+            columns = self.linear.with_padding(slab)
+            target = None if grads.weight is None else grads.weight[columns]
             weight_grad = _Sum(target, terms=len(blocks), add=grads.add_to_weight)
             for block in blocks:
                 if stored is None:
                     self.linear.logits(hidden[block], memory, slab)
-                tile = corner(memory, block.stop - block.start, slab)
-                write_grad(tile, block, slab)
-                _clear_past(tile, memory)
-                tile = tile.to(hidden.dtype)
-                hidden_grad.add_gemm(tile, self.linear.weight[slab], first=slab.start == 0, rows=block)
+                height = block.stop - block.start
+                write_grad(real := corner(memory, height, slab), block, slab)
+                _clear_past(real, memory, is_padded=columns != slab)
+                tile = corner(memory, height, columns).to(hidden.dtype)
+                for number, factors in enumerate(self.linear.hidden_grad_factors(tile, slab)):
+                    hidden_grad.add_gemm(*factors, first=slab.start == 0 and number == 0, rows=block)
+                if slab is slabs[-1] and block is blocks[-1]:
+                    hidden_grad.finish()
+                    grads.hidden_is_whole()
                 weight_grad.add_gemm(tile.T, hidden[block], first=block.start == 0)
                 if grads.bias is not None:
-                    grads.bias[slab] += tile.sum(0, dtype=grads.bias.dtype)
+                    grads.bias[columns] += tile.sum(0, dtype=grads.bias.dtype)
             weight_grad.finish()
-        hidden_grad.finish()
 
 
-def _clear_past(tile: Tensor, memory: Tensor) -> None:
-    """With AMX, a bf16 GEMM reads past the end of each row and multiplies that by 0, so it must be finite."""
+def _clear_past(tile: Tensor, memory: Tensor, is_padded: bool) -> None:
+    """Padding has no gradient. With AMX, a bf16 GEMM multiplies what follows each row by 0, so it must be finite."""
     rows, width = tile.shape
-    if tile.is_cpu and width % ALIGN:
+    if is_padded or (tile.is_cpu and width % ALIGN):
         memory[:rows, width : round_up(width, ALIGN)] = 0
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nemo_distloss._autograd import first_order
 from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.vocab.head.hidden import HiddenGrad, HiddenLayout
 from nemo_distloss.vocab.head.plan import Plan
 from nemo_distloss.vocab.head.projection import Gradients, Projection
 from nemo_distloss.vocab.ops.row_op import AtLabels, Fields, RowOp, forward_in_chunks
@@ -44,7 +45,7 @@ class GradientSink(Protocol):
 
 
 class Inputs(NamedTuple):
-    hidden: Tensor  # [N, H]
+    hidden: Tensor  # [N, H], or this rank's part of those rows
     weight: Tensor
     bias: Tensor | None
 
@@ -55,6 +56,7 @@ class HeadCall:
 
     op: RowOp
     rows: Rows
+    layout: HiddenLayout
     plan: Plan
     dtype: torch.dtype  # of the GEMMs' factors
     logit_dtype: torch.dtype
@@ -63,6 +65,10 @@ class HeadCall:
     @property
     def valid(self) -> int:
         return self.op.softmax.shard.valid
+
+    def read(self, whole: Tensor, span: slice = slice(None)) -> Tensor:
+        """A span of the rows to multiply, from ``layout.whole``."""
+        return self.rows.read(whole, self.dtype, span, may_write=self.layout.is_split)
 
     def projection(self, inputs: Inputs) -> Projection:
         return Projection(Linear(inputs.weight, inputs.bias, self.valid, self.dtype, self.logit_dtype), self.plan.tile)
@@ -94,22 +100,30 @@ def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
 def input_grads(
     call: HeadCall, inputs: Inputs, needed: tuple[bool, ...], factors: Tensor, logits: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """What autograd gets for ``inputs``. This overwrites ``logits``, or recomputes them if there are none."""
+    """What autograd gets, for ``inputs`` whose ``hidden`` is from ``call.read``.
+
+    This overwrites ``logits``, or recomputes them if there are none.
+    """
     hidden, weight, _ = inputs
-    hidden_grad = weight_grad = bias_grad = None
+    every_row = slice(0, len(hidden))
+    hidden_grad = rows_grad = weight_grad = bias_grad = None
     if needed[0]:
-        hidden_grad = call.rows.new_grad(hidden, torch.promote_types(hidden.dtype, call.dtype))
+        hidden_grad = HiddenGrad(call.layout, call.rows, hidden, torch.promote_types(call.layout.dtype, call.dtype))
+        rows_grad = hidden_grad.new_part(every_row)
     if needed[1] and call.sink is None:
         weight_grad = new_weight_grad(weight, call.valid, torch.promote_types(weight.dtype, call.dtype))
     if needed[2]:
         bias_grad = weight.new_zeros(len(weight), dtype=stat_dtype(call.dtype))
     target = weight_grad if call.sink is None else call.sink.buffer
-    with call.rows.writing(hidden_grad) as rows_grad:
-        grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
-        projection = call.projection(inputs)
-        projection.backward(call.rows.read(hidden, call.dtype), call.grad_writer(factors), grads, logits)
+
+    def store() -> None:
+        if hidden_grad is not None and rows_grad is not None:
+            hidden_grad.store(every_row, rows_grad)
+
+    grads = Gradients(rows_grad, target, bias_grad, call.sink is not None, store)
+    call.projection(inputs).backward(hidden, call.grad_writer(factors), grads, logits)
     call.op.release()
-    return hidden_grad, weight_grad, bias_grad
+    return None if hidden_grad is None else hidden_grad.summed(), weight_grad, bias_grad
 
 
 def _forward(call: HeadCall, inputs: Inputs) -> tuple[Tensor, Fields, Tensor | None]:
@@ -117,7 +131,7 @@ def _forward(call: HeadCall, inputs: Inputs) -> tuple[Tensor, Fields, Tensor | N
     op = call.op
     projection = call.projection(inputs)
     linear = projection.linear
-    hidden = call.rows.read(inputs.hidden, call.dtype)
+    hidden = inputs.hidden
     if call.plan.schedule == "keep":
         logits = linear.new_storage(len(hidden))
         return *op.forward(linear.logits(hidden, logits), slice(0, len(hidden))), logits
@@ -130,6 +144,7 @@ def _forward(call: HeadCall, inputs: Inputs) -> tuple[Tensor, Fields, Tensor | N
 class _OnHidden(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, call: HeadCall) -> Any:
+        hidden = call.read(call.layout.whole(hidden))
         saved, fields, logits = _forward(call, Inputs(hidden, weight, bias))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, bias, saved, logits)

@@ -1,14 +1,13 @@
 """A head's tokens as rows: their order, and which of them the fused head multiplies."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
+from nemo_distloss.kernels import ops
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Rows:
     labels: Tensor  # [R], as from ``counted_labels``
     index: Tensor | None  # [R] places among the N rows; None: all of them, in order
     total: int  # N
+    has_masked: bool = True  # unless it is known to have none
 
     @staticmethod
     def every(labels: Tensor) -> "Rows":
@@ -48,16 +48,16 @@ class Rows:
     @staticmethod
     def unmasked(labels: Tensor, at_most: int | None) -> "Rows":
         """Finding their number is a host sync, unless it is known to be ``at_most`` so many."""
-        counts = labels >= 0
-        if at_most is None:
-            index = counts.nonzero()[:, 0]
-        else:
-            rule = (
-                f"the loss's head_use, or the batch when it was counted, had {at_most} unmasked tokens: no more may be"
-            )
-            check_values(counts.sum() <= at_most, rule, lambda: int(counts.sum()))
-            index = counts.byte().argsort(descending=True, stable=True)[:at_most]
-        return Rows.every(labels) if len(index) == len(labels) else Rows(labels[index], index, len(labels))
+        if at_most == len(labels):
+            return Rows.every(labels)
+        order, in_order, found = ops.unmasked_first(labels)
+        count = int(found) if at_most is None else min(at_most, len(labels))
+        if at_most is not None:
+            rule = f"the loss's head_use, or the batch when it was counted, had {count} unmasked tokens: no more may be"
+            check_values(found <= count, rule, found.item)
+        if count == len(labels):
+            return Rows(labels, None, count, has_masked=at_most is not None)
+        return Rows(in_order[:count], order[:count], len(labels), has_masked=at_most is not None)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,30 +71,15 @@ class Rows:
         if self.index is None:
             return values
         fill = 0 if values.is_floating_point() else -1
-        return values.new_full((self.total, *values.shape[1:]), fill).index_copy(0, self.index, values)
+        return values.new_full((self.total, *values.shape[1:]), fill).index_copy_(0, self.index, values)
 
-    def read(self, hidden: Tensor, dtype: torch.dtype, span: slice = slice(None)) -> Tensor:
-        """A copy of a span of these rows. A masked one is 0, lest a NaN reach the weight's gradient."""
-        ignored = self.labels[span, None] < 0
-        if self.index is None:
-            return hidden[span].masked_fill(ignored, 0).to(dtype)
-        return hidden.index_select(0, self.index[span]).masked_fill_(ignored, 0).to(dtype)
-
-    def new_grad(self, hidden: Tensor, dtype: torch.dtype) -> Tensor:
-        """``[N, H]`` that is whole once every span has been written."""
-        new = hidden.new_empty if self.index is None else hidden.new_zeros
-        return new(hidden.shape, dtype=dtype)
-
-    @contextmanager
-    def writing(self, grad: Tensor | None, span: slice = slice(None)) -> Iterator[Tensor | None]:
-        """What the block writes to the yielded tensor lands in that span's rows of ``grad``."""
-        if grad is None or self.index is None:
-            yield None if grad is None else grad[span]
-            return
-        index = self.index[span]
-        part = grad.new_empty(len(index), grad.shape[1])
-        yield part
-        grad.index_copy_(0, index, part)
+    def read(self, hidden: Tensor, dtype: torch.dtype, span: slice = slice(None), may_write: bool = False) -> Tensor:
+        """A span of these rows of ``[N, H]``. A masked one is 0, lest a NaN reach the weight's gradient."""
+        rows = hidden[span] if self.index is None else hidden.index_select(0, self.index[span])
+        if self.has_masked:
+            fill = rows.masked_fill_ if may_write or self.index is not None else rows.masked_fill
+            rows = fill(self.labels[span, None] < 0, 0)
+        return rows.to(dtype).contiguous()
 
 
 class TokenRows:

@@ -1,0 +1,106 @@
+"""What a step asks of a GPU at Llama-3-8B's size. These are counts, and no times."""
+
+from tests.null_gpu.step import HIDDEN, TOKENS, VOCABULARY, apex, count_step, last_rank_of, micro_batch  # isort: skip
+
+import pytest
+import torch
+
+import nemo_distloss as dl
+from nemo_distloss.kernels import gemm
+from tests.null_gpu.counts import Counts, exposed, total
+
+pytestmark = pytest.mark.gpu
+MIB = 2**20
+GEMM_FLOPS = 2 * TOKENS * HIDDEN * VOCABULARY
+
+
+def gemms(events):
+    return [event for event in events if event.flops]
+
+
+def syncs(events):
+    return [event.place for event in events if event.syncs]
+
+
+def test_a_host_sync_a_cpu_tensor_and_a_misaligned_gemm_are_seen():
+    odd = torch.ones(9, 9, device="cuda", dtype=torch.bfloat16)
+    with Counts() as counts:
+        (odd @ odd).sum().item()
+    assert (total(counts.events, "syncs"), total(counts.events, "misaligned_gemms")) == (1, 1)
+    with pytest.raises(RuntimeError, match="same device"):
+        odd + torch.ones(9)
+
+
+def test_linear_cross_entropy_at_tp_8():
+    shapes = (TOKENS // 8, HIDDEN), (VOCABULARY // 8, HIDDEN)
+    inputs = [torch.empty(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    labels = torch.randint(VOCABULARY, (TOKENS,), device="cuda")
+    with last_rank_of(8) as group, Counts() as counts:
+        loss = dl.linear_cross_entropy(*inputs, labels, vocab=dl.Vocab(group=group), sequence_parallel=True)
+        torch.autograd.grad(loss, inputs)
+    assert total(counts.events, "launches") <= 20
+    assert total(counts.events, "syncs") == 1
+
+
+def test_a_whole_step_at_tp_8():
+    step, head = count_step(micro_batch(), tp=8, num_layers=32)
+    assert syncs(step) == []
+    assert total(step, "misaligned_gemms") == 0
+    assert total(head, "launches") <= 35
+    assert total(head, "flops") == 3 * GEMM_FLOPS / 8
+    assert total(head, "moved") <= 900 * MIB
+
+
+@pytest.mark.parametrize("sequence_parallel", [True, False])
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+def test_only_gathers_are_exposed(schedule, sequence_parallel):
+    """They are those of the hidden states under SP, and of each row's statistics."""
+    _, head = count_step(micro_batch(), tp=8, head={"schedule": schedule}, sequence_parallel=sequence_parallel)
+    assert [event.name for event in exposed(head)] == ["_allgather_base_"] * (1 + sequence_parallel)
+    assert sum(bool(event.sent) for event in head) == 2 + sequence_parallel
+
+
+def test_masked_rows_are_skipped_with_no_host_sync():
+    step, head = count_step(micro_batch(loss_mask=torch.arange(TOKENS)[None] % 4 == 0), tp=8)
+    assert syncs(step) == []
+    assert total(head, "flops") == 3 * GEMM_FLOPS / 8 / 4
+    assert total(head, "launches") <= 46
+
+
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+@pytest.mark.parametrize("tp", [1, 8])
+def test_gpt_2s_vocabulary_has_aligned_gemms(tp, schedule):
+    step, _ = count_step(micro_batch(50257), tp=tp, vocab_size=50257, head={"schedule": schedule})
+    assert total(step, "misaligned_gemms") == 0
+
+
+@pytest.mark.parametrize("has_apex", [True, False])
+@pytest.mark.parametrize("vocab_size", [VOCABULARY, 128003])
+def test_chunks_before_torch_2_10(monkeypatch, has_apex, vocab_size):
+    monkeypatch.setattr(gemm, "_has_out_dtype", lambda _: False)
+    monkeypatch.setattr(gemm, "_apex_gemm", lambda: apex().wgrad_gemm_accum_fp32 if has_apex else None)
+    _, head = count_step(micro_batch(vocab_size), vocab_size=vocab_size)
+    names = [event.name for event in gemms(head)]
+    assert names.count("addmm" if has_apex else "wide_matmul_") == 3
+    assert len(names) == (12 if vocab_size % 8 else 9)  # the last 8 columns have a GEMM of their own
+    assert total(head, "moved") <= 6200 * MIB
+
+
+@pytest.mark.parametrize("layout", [{"tp": 8}, {"tp": 2, "cp": 2}], ids=str)
+def test_a_packed_step_has_no_host_sync(layout):
+    cu_seqlens = torch.tensor([[0, 101, 300, 3000, 3333, TOKENS]], dtype=torch.int32)
+    step, _ = count_step(micro_batch(cu_seqlens=cu_seqlens), num_layers=2, **layout)
+    assert syncs(step) == []
+
+
+def test_a_causal_mask_never_reaches_the_device():
+    mask = torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool).triu(1)
+    step, _ = count_step(micro_batch(attention_mask=mask), tp=8)
+    assert total([event for event in step if event.place.startswith("nemo_distloss.losses.batch")], "moved") < 2 * MIB
+
+
+def test_the_experts_have_no_host_sync_with_grouped_mm():
+    experts = {"num_moe_experts": 8, "moe_ffn_hidden_size": 128, "moe_router_topk": 2, "moe_aux_loss_coeff": 0.01}
+    step, _ = count_step(micro_batch(), **experts)
+    assert syncs(step) == []
+    assert sum(event.name == "_grouped_mm" for event in step) == 2 * 6
