@@ -15,6 +15,7 @@ nav:
       - docs/ops.md
       - docs/moe.md
       - docs/scaling.md
+      - docs/gpu.md
       - docs/migrating.md
   - Recipes:
       - docs/recipes.md

@@ -14,6 +14,7 @@ from megatron.core import dist_checkpointing, optimizer, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 import nemo_distloss as dl
+from nemo_distloss.megatron.moe.settings import check_settings
 from nemo_distloss.megatron.weights import fill, initialise
 from tests.dense import assert_near, leaf
 from tests.parity import copies, layout_id, whole
@@ -77,6 +78,12 @@ def padding_counts_nowhere():
     }.items():
         with pytest.raises(ValueError, match=f"does not implement .*{name}"):
             gpt(start(**EXPERTS, **{name: value}))
+    config = start(**EXPERTS)
+    config.external_cuda_graph = True
+    with pytest.raises(ValueError, match="does not implement external_cuda_graph over more than attention"):
+        check_settings(config)
+    config.cuda_graph_modules = config.cuda_graph_scope = "attn"
+    check_settings(config)
 
 
 def test_padding_and_refusals(megatron_ranks):

@@ -16,6 +16,9 @@ from nemo_distloss.megatron.head.mtp import mtp_layers_of, mtp_terms, obstacle_t
 from nemo_distloss.megatron.stacks.model import MODELS_TAKE_PADDING, language_model
 from nemo_distloss.vocab.head.source import HeadHint
 
+#: These stay on the host while a step is counted, unless its loss names them.
+FOR_THE_MODEL = frozenset({"attention_mask", "position_ids", "routed_experts"})
+
 
 @dataclass
 class StepCounts:
@@ -76,8 +79,8 @@ class StepContext:
             return (batch["padding_mask"] == 0).sum(dtype=torch.float64)
         if batch.get("cp_padding") is not None:
             return (~batch["cp_padding"]).sum(dtype=torch.float64)
-        for key in ("labels", "tokens", "input_ids", "attention_mask", *batch):
-            if isinstance(tensor := batch.get(key), Tensor):
+        for key in ("labels", "tokens", "input_ids", *batch):
+            if key not in FOR_THE_MODEL and isinstance(tensor := batch.get(key), Tensor):
                 return tensor.new_full((), tensor.numel(), dtype=torch.float64)
         raise ValueError(f"the batch must hold a tensor, got the keys {list(batch)}")
 

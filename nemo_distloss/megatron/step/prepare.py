@@ -17,14 +17,12 @@ from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead, declared_head_use, looks_ahead
 from nemo_distloss.megatron.batch.source import Loader
-from nemo_distloss.megatron.step.context import StepContext, StepCounts
+from nemo_distloss.megatron.step.context import FOR_THE_MODEL, StepContext, StepCounts
 from nemo_distloss.megatron.step.scaling import grad_scale, schedule_factors
 from nemo_distloss.vocab.head.source import HeadHint
 
 #: Runs the step without gradients, and on the last stage calls its argument with each micro-batch and its output.
 RunAhead: TypeAlias = Callable[[Callable[[Batch, Any], None]], object]
-#: These stay on the host while a step is counted, unless its loss names them.
-_FOR_THE_MODEL = frozenset({"attention_mask", "position_ids", "routed_experts"})
 
 
 @dataclass
@@ -75,7 +73,7 @@ def count_step(context: StepContext, batches: Iterable[Batch], are_final: bool =
     tokens = everyone[-1]
     _check_megatrons_mtp_mean(context, table[:, -1], tokens)
     factors, tokens_in_each = schedule_factors(context, totals, tokens, table[:, -1])
-    counts = StepCounts(
+    step = StepCounts(
         totals=dict(zip(terms, totals, strict=True)),
         tokens=tokens,
         ranks=size_of(group),
@@ -86,7 +84,7 @@ def count_step(context: StepContext, batches: Iterable[Batch], are_final: bool =
         counts_to_come=ours[:-1].clone(),
         micro_batches_to_come=len(rows),
     )
-    return replace(context, counts=counts)
+    return replace(context, counts=step)
 
 
 def _unmasked_rows(use: HeadUse, batch: MicroBatch) -> Tensor:
@@ -101,7 +99,7 @@ def _count_with_hints(
 ) -> StepContext:
     """The heads' unmasked rows are counted in the same pass, so the step has at most one host sync for them."""
     found: list[Tensor] = []
-    unread = _FOR_THE_MODEL - {*context.loss.batch_keys, *context.loss.batch_fields}
+    unread = FOR_THE_MODEL - {*context.loss.batch_keys, *context.loss.batch_fields}
 
     def batches() -> Iterator[MicroBatch]:
         for load in loaders:
