@@ -142,7 +142,8 @@ def _divergence_grad_(logits: Tensor, teacher: Tensor, labels: Tensor, factors: 
 
 
 def _wide_matmul_(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
-    kernel = select(out.device)[1] if out.is_cuda and left.numel() and right.numel() else torch_kernel
+    has_tensor_cores = out.is_cuda and torch.cuda.get_device_capability(out.device)[0] >= 8  # that Triton can use
+    kernel = select(out.device)[1] if has_tensor_cores and left.numel() and right.numel() else torch_kernel
     kernel.wide_matmul(out, left, right, add)
 
 

@@ -77,13 +77,14 @@ def main():
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
             launch_divergence(rows[0] * rows[1], 8191, torch.bfloat16, PairSpec("forward_kl"))
             launch_experts(rows[0] * rows[1], torch.bfloat16, 2)
-        factor = torch.empty(256, 256, dtype=torch.bfloat16)
-        triton_kernel.wide_matmul(factor.float(), factor.T, factor, add=True)
+        tile, hidden = torch.empty(2, 100, 320, dtype=torch.bfloat16)
+        triton_kernel.wide_matmul(torch.empty(264, 320), tile[:, :264].T, hidden, add=True)
+        gemm = kernels[-1].compiled[0].asm["ptx"]
         found[f"sm_{capability}"] = {
             "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
             "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:7]],
             "asserts": "__assertfail" in kernels[7].compiled[0].asm["ptx"],
-            "tensor_cores": "mma" in kernels[-1].compiled[0].asm["ptx"],
+            "tensor_cores": "mma" in gemm and "ld.global.b16" not in gemm,
         }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))

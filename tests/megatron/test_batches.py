@@ -287,7 +287,7 @@ def with_masks():
 
     class Counting(MaskedTokenLoss):
         def counts(self, batch):
-            assert batch["attention_mask"] is None
+            assert dict.get(batch, "attention_mask") is None  # without loading it
             return super().counts(batch)
 
     def watched(config, **options):
@@ -305,6 +305,42 @@ def with_masks():
 def test_only_a_mask_that_changes_something_is_sent_and_not_for_counting(megatron_ranks):
     sequences = sequences_of(text(4), [[0, 16], [0, 16], [0, 8, 16], [0, 8, 16]])
     assert_exact(megatron_ranks(2, with_masks), lambda weights: dense_mean(weights, sequences))
+
+
+class ReadsTheMask(torch.nn.Module):
+    def forward(self, hidden, attention_mask, **_):
+        assert attention_mask is not None
+        return hidden, None
+
+
+class LatePositions(MaskedTokenLoss):
+    """It does not name the key that it reads."""
+
+    def _late(self, batch):
+        return batch.updated({"loss_mask": batch["loss_mask"] * ({**batch}.get("position_ids") >= 8)})
+
+    def counts(self, batch):
+        return super().counts(self._late(batch))
+
+    def terms(self, batch, output):
+        return super().terms(self._late(batch), output)
+
+
+def reading_more():
+    def with_own_attention(config, **options):
+        core = gpt(config, **options)
+        core.decoder.layers[0].self_attention = ReadsTheMask()
+        return core
+
+    future = torch.ones(4, 1, 16, 16, dtype=torch.bool).triu(1)
+    trained_on([text(4) | {"attention_mask": future}], build=with_own_attention, tp=2)
+    return trained_on(micro_batches(text(4)), LatePositions(), reads=on_the_first_tp_rank, tp=2)
+
+
+def test_your_own_module_or_loss_gets_what_it_reads(megatron_ranks):
+    batch = text(4)
+    batch["loss_mask"][:, :8] = False
+    assert_exact(megatron_ranks(2, reading_more), lambda weights: dense_mean(weights, sequences_of(batch)))
 
 
 def test_a_batch_on_the_device_remembers_its_unchanged_tensors():

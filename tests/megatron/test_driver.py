@@ -26,7 +26,6 @@ from nemo_distloss.losses import Field, MaskedTokenLoss
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep, Objective
 from nemo_distloss.megatron.batch.slicing import this_ranks_part
-from nemo_distloss.megatron.batch.source import _back_on_the_host
 from tests import dense_models
 from tests.own_losses import Rewarded, Spread, dense_rewarded, dense_spread, with_rewards
 from tests.parity import assert_exact, copies, gradients, layout_id, whole
@@ -171,6 +170,8 @@ def masks_alive_at_once():
     masks, most = {}, [0]
 
     class Watching(MaskedTokenLoss):
+        batch_keys = ("labels", "loss_mask", "attention_mask")
+
         def counts(self, batch):
             masks[id(batch["attention_mask"])] = weakref.ref(batch["attention_mask"])
             most[0] = max(most[0], sum(mask() is not None for mask in masks.values()))
@@ -183,13 +184,3 @@ def masks_alive_at_once():
 
 def test_the_steps_micro_batches_wait_on_the_host(megatron_ranks):
     assert max(megatron_ranks(2, masks_alive_at_once)) <= 2
-
-
-@pytest.mark.gpu
-def test_a_batch_from_get_batch_goes_back_to_the_host():
-    before = torch.cuda.memory_allocated()
-    held = _back_on_the_host(MicroBatch({"mask": torch.eye(512, device="cuda"), "count": torch.tensor(3)}))
-    assert torch.cuda.memory_allocated() == before
-    batch = held()
-    assert torch.equal(batch["mask"], torch.eye(512, device="cuda"))
-    assert batch["count"].is_cpu

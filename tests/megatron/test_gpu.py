@@ -14,7 +14,9 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
 
+from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep
+from nemo_distloss.megatron.batch.source import _back_on_the_host
 from nemo_distloss.models.layers.local import Attention
 from tests.parity import assert_exact
 
@@ -98,3 +100,12 @@ def test_attention_with_grouped_queries_keeps_no_scores(dtype, most, ends):
     before = torch.cuda.memory_allocated()
     attention(*inputs, None, packed_seq_params=packed)
     assert torch.cuda.max_memory_allocated() - before <= most * 2**20
+
+
+def test_a_batch_from_get_batch_goes_back_to_the_host():
+    before = torch.cuda.memory_allocated()
+    held = _back_on_the_host(MicroBatch({"mask": torch.eye(512, device="cuda"), "count": torch.tensor(3)}))
+    assert torch.cuda.memory_allocated() == before
+    batch = held()
+    assert torch.equal(batch["mask"], torch.eye(512, device="cuda"))
+    assert batch["count"].is_cpu

@@ -97,7 +97,7 @@ def test_nemos_deepseek_with_latent_attention_agrees_with_one_rank(megatron_rank
 
 def test_latent_attention_under_tp_is_refused():
     with pytest.raises(ValueError, match="multi_latent_attention under tensor parallelism"):
-        moe_layers(SimpleNamespace(**DEEPSEEK, multi_latent_attention=True, tensor_model_parallel_size=2))
+        moe_layers(SimpleNamespace(**DEEPSEEK, fp16=False, multi_latent_attention=True, tensor_model_parallel_size=2))
 
 
 def test_choices_are_replayed_under_nemos_own_steps(megatron_ranks):

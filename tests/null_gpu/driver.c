@@ -1,7 +1,7 @@
 // A stand-in for the CUDA driver, the CUDA runtime and cuBLAS. It describes an H100, and runs no kernel.
 //
-// Device memory is ordinary address space, so Python can give small tensors their values. Only copies to and from the
-// host move bytes. build.py adds a stub for each function that is not defined here.
+// Device memory is ordinary address space, so Python can give small tensors their values. Only small
+// copies move bytes. build.py adds a stub for each function that is not defined here.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <dlfcn.h>
@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 
 #define MEMORY (80ul << 30)
-#define LARGEST_COPY (64ul << 20)
+#define LARGEST_COPY (16ul << 20)
 #define MULTIPROCESSORS 132
 #define SHARED_MEMORY 232448
 
@@ -187,7 +187,7 @@ CUresult cuPointerGetAttribute(void *address, CUpointer_attribute attribute, CUd
 }
 
 int cudaMemcpyAsync(void *target, const void *source, size_t size, enum cudaMemcpyKind kind) {
-  if (kind != cudaMemcpyDeviceToDevice && size <= LARGEST_COPY) memmove(target, source, size);
+  if (size <= LARGEST_COPY) memmove(target, source, size);
   return null_launch();
 }
 

@@ -157,6 +157,19 @@ def test_the_hidden_gradient_is_summed_behind_the_weights_gemm(ranks, schedule, 
     ranks(2, overlapped, schedule, split, dtype)
 
 
+def backward_again(schedule):
+    hidden, weight, labels = leaf(torch.randn(3, 8)), leaf(torch.randn(5, 8)), torch.tensor([0, 9, -100, 3, 4, 5])
+    options = {"vocab": dl.Vocab(group=dist.group.WORLD), "sequence_parallel": True, "skip_ignored": False}
+    loss = dl.linear_cross_entropy(hidden, weight, labels, schedule=schedule, **options)
+    first, *later = (torch.autograd.grad(loss, (hidden, weight), retain_graph=True) for _ in range(3))
+    torch.testing.assert_close(later, [first, first])
+
+
+@pytest.mark.parametrize("schedule", ["keep", "chunk", "recompute"])
+def test_backward_repeats_under_sequence_parallelism(ranks, schedule):
+    ranks(2, backward_again, schedule)
+
+
 def bad_split(size, widths):
     with pytest.raises(ValueError, match=rf"shards .* got \[{widths[0]}, {widths[1]}\]"):
         dl.cross_entropy(

@@ -25,11 +25,18 @@ def matmul_kernel(
     left_column_stride,
     right_row_stride,
     right_column_stride,
+    HEIGHT_UNIT: tl.constexpr,
+    WIDTH_UNIT: tl.constexpr,
+    DEPTH_UNIT: tl.constexpr,
     ADD: tl.constexpr,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
     BAND: tl.constexpr,
 ):
+    # A mask keeps the loads wide only if its bound is visibly a multiple of 8, and Triton by itself looks for 16.
+    height = height // HEIGHT_UNIT * HEIGHT_UNIT
+    width = width // WIDTH_UNIT * WIDTH_UNIT
+    depth = depth // DEPTH_UNIT * DEPTH_UNIT
     tiles_in_band = BAND * tl.cdiv(width, TILE)
     first_row = tl.program_id(0) // tiles_in_band * BAND
     place = tl.program_id(0) % tiles_in_band
@@ -56,6 +63,7 @@ def matmul_kernel(
 def wide_matmul(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     height, width = out.shape
     layout = height, width, len(right), *out.stride(), *left.stride(), *right.stride()
+    units = [1 if size % 8 else 8 for size in layout[:3]]
     with on_device_of(out):
         launch = matmul_kernel[(triton.cdiv(height, _TILE) * triton.cdiv(width, _TILE),)]
-        launch(out, left, right, *layout, add, _TILE, _DEPTH, _BAND, num_warps=8, num_stages=3)
+        launch(out, left, right, *layout, *units, add, _TILE, _DEPTH, _BAND, num_warps=8, num_stages=3)

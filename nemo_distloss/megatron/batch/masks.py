@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from nemo_distloss.losses.batch import MicroBatch
 
 _BLOCK = 512  # rows of a mask that are compared at a time
+#: A module from any other package might read the mask in a way of its own.
+_KNOWN_PACKAGES = ("megatron.core.", "nemo_distloss.", "torch.", "transformer_engine.", "apex.")
 #: The attention of these modules is causal if it is given no mask.
 _KNOWN_KERNELS = (
     "megatron.core.extensions.transformer_engine",
@@ -39,7 +41,7 @@ def _masks_exactly_the_future(mask: Tensor) -> bool:
 def without_needless_mask(core: LanguageModule, batch: MicroBatch) -> MicroBatch:
     """Drop a mask that this stage's attention would not read, or that only says what it does without one."""
     mask = _mask_of(batch)
-    if mask is None:
+    if mask is None or not all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in core.modules()):
         return batch
     layers = _attention_layers(core)
     for layer in layers:

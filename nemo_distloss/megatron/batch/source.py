@@ -1,7 +1,7 @@
 """Where a forward step's micro-batches come from: a data iterator of whole batches, or the user's ``get_batch``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,6 +23,34 @@ class Loader(Protocol):
 
     def __call__(self, left_out: Collection[str] = (), /) -> MicroBatch:
         """The keys that are left out need not be sent."""
+
+
+class PartlyLoaded(MicroBatch):
+    """A micro-batch whose ``unread`` keys stay on the host, unless one of them is read after all."""
+
+    def __init__(self, load: Loader, unread: Collection[str]) -> None:
+        self._part = load(unread)
+        super().__init__(self._part, self._part.groups, self._part.fields)
+        self.whole = self._part.whole
+        self._load = load
+        self._left_out = {key for key in unread if key in self._part and self._part[key] is None}
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._left_out:
+            whole = self._load()
+            self.update({name: whole[name] for name in self._left_out})
+            self._left_out.clear()
+        return super().__getitem__(key)
+
+    def __iter__(self) -> Iterator[str]:
+        """With this defined, a copy such as ``{**batch}`` reads each value through ``__getitem__``."""
+        return super().__iter__()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else super().get(key, default)
+
+    def on_host(self) -> MicroBatch:
+        return self._part.on_host()
 
 
 class BatchSource(ABC):
@@ -111,8 +139,9 @@ def _without(batch: MicroBatch, keys: Collection[str]) -> MicroBatch:
 
 def _back_on_the_host(batch: MicroBatch) -> Loader:
     """Hold a batch that is on the device already. Its copies queue in the device's stream, so there is no host sync."""
-    devices = {key: value.device for key, value in batch.items() if isinstance(value, Tensor)}
-    held = batch.updated({key: batch[key].to("cpu", non_blocking=True, copy=True) for key in devices})
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    devices = {key: tensor.device for key, tensor in tensors.items() if tensor.device.type == "cuda"}
+    held = copied(_without(batch, devices)).updated({key: batch[key].to("cpu", non_blocking=True) for key in devices})
 
     def load(left_out: Collection[str] = ()) -> MicroBatch:
         wanted = [key for key in devices if key not in left_out]

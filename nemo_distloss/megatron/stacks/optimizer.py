@@ -56,9 +56,12 @@ def _let_torch_adam_load(optimizer: DistributedOptimizer) -> None:
     adam.register_load_state_dict_post_hook(_separate_step_counts)
     get_states = optimizer._get_main_param_and_optimizer_states
     set_states = optimizer._set_main_param_and_optimizer_states
-    optimizer._set_main_param_and_optimizer_states = lambda parameter, loaded: set_states(
-        parameter, {**loaded, "step": get_states(parameter)["step"]}
-    )
+
+    @torch.no_grad()  # the shard of an fp32 parameter is a view of it
+    def set_states_but_the_step(parameter: Tensor, loaded: dict[str, Tensor]) -> None:
+        set_states(parameter, {**loaded, "step": get_states(parameter)["step"]})
+
+    optimizer._set_main_param_and_optimizer_states = set_states_but_the_step
 
 
 def _fp32_parameters(optimizer: object) -> list[Tensor]:

@@ -16,7 +16,7 @@ from nemo_distloss.megatron.head.mtp import mtp_layers_of, mtp_terms, obstacle_t
 from nemo_distloss.megatron.stacks.model import MODELS_TAKE_PADDING, language_model
 from nemo_distloss.vocab.head.source import HeadHint
 
-#: These stay on the host while a step is counted, unless its loss names them.
+#: These stay on the host while a step is counted, unless its loss names or reads them.
 FOR_THE_MODEL = frozenset({"attention_mask", "position_ids", "routed_experts"})
 
 

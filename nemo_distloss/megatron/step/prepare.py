@@ -16,7 +16,7 @@ from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead, declared_head_use, looks_ahead
-from nemo_distloss.megatron.batch.source import Loader
+from nemo_distloss.megatron.batch.source import Loader, PartlyLoaded
 from nemo_distloss.megatron.step.context import FOR_THE_MODEL, StepContext, StepCounts
 from nemo_distloss.megatron.step.scaling import grad_scale, schedule_factors
 from nemo_distloss.vocab.head.source import HeadHint
@@ -103,7 +103,7 @@ def _count_with_hints(
 
     def batches() -> Iterator[MicroBatch]:
         for load in loaders:
-            yield (batch := load(unread))
+            yield (batch := PartlyLoaded(load, unread))
             found.extend(_unmasked_rows(use, batch) for use in uses if use and counts_rows)
 
     context = count_step(context, batches(), are_final)

@@ -169,7 +169,7 @@ class _HandOver(torch.autograd.Function):
         inputs = Inputs(*saved)
 
         def recomputed(call: HeadCall, needed: tuple[bool, ...], scale: Tensor) -> tuple[Tensor | None, ...]:
-            rows = inputs._replace(hidden=call.read(inputs.hidden))
+            rows = inputs._replace(hidden=call.rows.read(inputs.hidden, call.dtype))
             return input_grads(call, rows, needed, call.op.scaled(factors, scale), None)
 
         if aside := past_the_sink(call, ctx.needs_input_grad):  # the early gradients wait for the pass that trains
