@@ -30,6 +30,7 @@ def both_ways(pre, weights, upstream):
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("halves", [1, 2])
 @pytest.mark.parametrize(("rows", "width"), [(7, 3), (5, 64), (31, 1133)])
+@pytest.mark.real_kernels
 def test_against_the_formula(dtype, halves, rows, width):
     pre, upstream = (3 * torch.randn(rows, halves * width)).to(dtype), torch.randn(rows, width).to(dtype)
     pre[0, :2] = torch.tensor([-200, 200])  # where the exponential leaves fp32's range
@@ -42,6 +43,7 @@ def test_against_the_formula(dtype, halves, rows, width):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.real_kernels
 def test_a_nan_comes_through_in_its_own_row(dtype):
     pre, weights = torch.randn(4, 2 * 35).to(dtype), torch.rand(4)
     pre[0, 1] = pre[1, -1] = weights[2] = math.nan
@@ -51,6 +53,7 @@ def test_a_nan_comes_through_in_its_own_row(dtype):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(("tokens", "width"), [(1, 3), (9, 1133)])
+@pytest.mark.real_kernels
 def test_gather_sum(dtype, tokens, width):
     rows, places = torch.randn(20, width).to(dtype), torch.randint(-1, 19, (tokens, 3))
     rows[19] = math.nan  # which no place names, and -1 must not

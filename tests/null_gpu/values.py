@@ -66,6 +66,8 @@ class Values(TorchDispatchMode):
     def _needs_values(self, operator, tensors):
         if operator.is_view or torch.Tag.inplace_view in operator.tags or name_of(operator).startswith(_WRITE_NOTHING):
             return False
+        if any(tensor.is_meta or type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
+            return False  # the compiler's fake tensors have no memory either
         return any(tensor.is_cuda for tensor in tensors) and self._is_small(tensors)
 
     def _collective(self, operator, args, kwargs):
