@@ -97,8 +97,9 @@ endef
 MEGATRON_EXTRAS := einops psutil pyyaml
 .PHONY: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.18
 compat: compat-torch-2.7 compat-megatron-0.15 compat-megatron-0.16 compat-megatron-0.18
+# The interpreter of its Triton cannot run a for loop with a later numpy.
 compat-torch-2.7:
-	$(call stack,torch-2.7,$(PYTHON),torch==2.7.1,$(CORE_TESTS))
+	$(call stack,torch-2.7,$(PYTHON),torch==2.7.1 'numpy<2.4',$(CORE_TESTS))
 compat-megatron-0.15:
 	$(call stack,megatron-0.15,$(PYTHON),torch==2.13.0 megatron-core==0.15.3 $(MEGATRON_EXTRAS),tests/megatron)
 compat-megatron-0.16:

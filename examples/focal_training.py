@@ -20,6 +20,8 @@ def small_recipe():
     fiddle.assign(recipe.data, seq_length=64, global_batch_size=4)
     fiddle.assign(recipe.trainer, max_steps=4, val_check_interval=4, limit_val_batches=1)
     recipe.trainer.callbacks.append(run.Config(DistLoss, run.Config(FocalLoss)))
+    recipe.log.name = "focal"
+    recipe.resume = None  # NeMo would go on from whichever run last had that name
     return recipe
 
 
