@@ -7,7 +7,6 @@ assume about their result, and that decides the backward pass:
 function          forward                   the result is used        backward
 ================  ========================  ========================  ===============
 ``sum_over``      all-reduce                alike on every rank       identity
-``share``         identity                  differently on each rank  all-reduce
 ``gather``        all-gather                differently on each rank  reduce-scatter
 ``gather_whole``  all-gather                alike on every rank       this rank's part
 ``scatter_sum``   reduce-scatter            differently on each rank  all-gather
@@ -114,12 +113,6 @@ def sum_over(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
     if group is None:
         return tensor
     return _LinearMap.apply(tensor, (partial(all_reduce, group=group), _identity))
-
-
-def share(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
-    if group is None:
-        return tensor
-    return _LinearMap.apply(tensor, (_identity, partial(all_reduce, group=group)))
 
 
 def gather(tensor: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:

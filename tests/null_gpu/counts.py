@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.costs import size_in_memory
-from tests.null_gpu.values import Values, name_of, tensors_in
+from tests.costs import size_in_memory, tensors_in
+from tests.null_gpu.values import Values, name_of
 
 GEMMS = ("mm", "addmm", "addmm_", "wide_matmul_")
 

@@ -7,14 +7,11 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tests.costs import tensors_in
 from tests.null_gpu.on_cpu import as_cpu, compute
 
 _WRITE_NOTHING = ("empty", "new_empty", "set_", "resize_", "record_stream", "is_pinned", "_pin_memory", "_unsafe_view")
 _SIZED_BY_VALUES = ("nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount")
-
-
-def tensors_in(*trees):
-    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
 def name_of(operator):

@@ -36,6 +36,7 @@ class Terms(NamedTuple):
     sums: dict[str, Tensor]  # of the terms that are trained on, times their weights
     counts: dict[str, Tensor]
     report: Report
+    counts_in_order: Tensor  # the same counts in one tensor
 
 
 def _with_hint(output: Any, hint: HeadHint) -> Any:
@@ -66,7 +67,7 @@ def evaluate_terms(context: StepContext, index: int, batch: Batch, output: Any, 
     weighted = {
         term: sums[term] if context.weight(term) == 1 else context.weight(term) * sums[term] for term in trained
     }
-    return Terms(weighted, counts, report)
+    return Terms(weighted, counts, report, in_order)
 
 
 def _counts_of(
@@ -99,9 +100,8 @@ def schedule_factors(context: StepContext, totals: Tensor, tokens: Tensor, in_ea
     """All that Megatron will divide by, over each term's total count; and the count to give it for each micro-batch."""
     if context.is_per_token:
         return tokens / as_divisor(totals), in_each.int()
-    return len(in_each) * size_of(context.groups.dp_cp) / as_divisor(totals), torch.ones_like(
-        in_each, dtype=torch.int32
-    )
+    divided_by = len(in_each) * size_of(context.groups.dp_cp)
+    return divided_by / as_divisor(totals), torch.ones_like(in_each, dtype=torch.int32)
 
 
 def scale_for_schedule(context: StepContext, index: int, batch: Batch, terms: Terms) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ def scale_for_schedule(context: StepContext, index: int, batch: Batch, terms: Te
 
 
 def _check_unchanged(step: StepCounts, terms: Terms) -> None:
-    step.counts_to_come -= torch.stack(list(terms.counts.values()))
+    step.counts_to_come -= terms.counts_in_order
     if not step.micro_batches_to_come:
         rule = "the batches must not change between being counted and reaching the loss: the counts must differ by 0"
         check_values(step.counts_to_come.abs() < 1e-6, rule, step.counts_to_come.tolist)

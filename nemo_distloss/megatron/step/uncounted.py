@@ -42,7 +42,8 @@ class EqualCounts:
 
 def scale_uncounted(context: StepContext, batch: Batch, terms: Terms, guard: EqualCounts) -> tuple[Tensor, ...]:
     """What the schedule gets before the report. Backward raises unless the step's gradient comes out exact."""
-    sums, counts, _ = terms
+    sums = terms.sums
+    counts = terms.counts
     groups = context.groups
     term = next(iter(sums))
     single = len(sums) == 1

@@ -84,13 +84,8 @@ class _ChunkRunner:
 
     def _backward(self, hidden: Tensor, span: slice, factors: Tensor, hidden_divisor: Tensor | None = None) -> None:
         early = self.early
-        part = None if self.hidden_grad is None else self.hidden_grad.new_part(span)
-
-        def store() -> None:
-            if self.hidden_grad is not None and part is not None:
-                self.hidden_grad.store(span, part if hidden_divisor is None else part.div_(hidden_divisor))
-
-        grads = Gradients(part, early.weight, early.bias, early.known_scale is not None or span.start > 0, store)
+        part = None if self.hidden_grad is None else self.hidden_grad.new_part(span, hidden_divisor)
+        grads = Gradients(part, early.weight, early.bias, add_to_weight=early.known_scale is not None or span.start > 0)
         self.projection.backward(hidden, self.call.grad_writer(factors, span.start), grads, self.logits)
 
     def _backward_without_underflow(self, hidden: Tensor, span: slice, factors: Tensor) -> None:

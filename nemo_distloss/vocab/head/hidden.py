@@ -5,6 +5,8 @@ That sum is started as soon as the gradient is whole, so it runs behind the GEMM
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +27,13 @@ class HiddenLayout:
         return all_gather(hidden.detach(), self.group if self.is_split else None)
 
 
+class HiddenPart(NamedTuple):
+    """The gradient of a span of rows."""
+
+    memory: Tensor  # which the GEMMs overwrite
+    store: Callable[[], None]  # to be called once they have
+
+
 class HiddenGrad:
     """The gradient of all N rows, which the GEMMs write a span of ``rows`` at a time, and in order."""
 
@@ -35,14 +44,18 @@ class HiddenGrad:
         self._whole = new(rows.total, like.shape[1], dtype=dtype)
         self._wait: Callable[[], Tensor] | None = None
 
-    def new_part(self, span: slice) -> Tensor:
-        """The memory to which a span's gradient is to be written."""
+    def new_part(self, span: slice, divisor: Tensor | None = None) -> HiddenPart:
+        """``divisor`` undoes a scale that the GEMMs' factors have."""
         if self._rows.index is None:
-            return self._whole[span]
-        return self._whole.new_empty(span.stop - span.start, self._whole.shape[1])
+            memory = self._whole[span]
+        else:
+            memory = self._whole.new_empty(span.stop - span.start, self._whole.shape[1])
+        return HiddenPart(memory, partial(self._store, span, memory, divisor))
 
-    def store(self, span: slice, part: Tensor) -> None:
+    def _store(self, span: slice, part: Tensor, divisor: Tensor | None) -> None:
         """The last span starts the sum over the ranks."""
+        if divisor is not None:
+            part.div_(divisor)
         if self._rows.index is not None:
             self._whole.index_copy_(0, self._rows.index[span], part)
         if span.stop == len(self._rows):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import not_compiled
@@ -116,6 +115,16 @@ class Head:
     def _mask(self, labels: Tensor, ignore_index: int) -> Tensor:
         return self._checked_labels(labels) != ignore_index
 
+    def _mask_tokens(
+        self, labels: Tensor, weights: Tensor | None, ignore_index: int, for_mean: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The labels and weights for the kernels. Only torch's own ops can give the weights a gradient."""
+        labels = self._checked_labels(labels)
+        if weights is not None:
+            check_shape("token_weights", weights, self.shape, self.device)
+        mask_tokens = torch_tokens.mask_tokens if weights is not None and weights.requires_grad else ops.mask_tokens
+        return mask_tokens(labels, weights, ignore_index, self.dtype, for_mean)
+
     def token_log_probs(
         self,
         labels: Tensor,
@@ -198,12 +207,7 @@ class Head:
         argmax: bool = False,
     ) -> CrossEntropySum:
         check_choice("reduction", reduction, ("none", "sum", "mean"))
-        labels = self._checked_labels(labels)
-        if token_weights is not None:
-            check_shape("token_weights", token_weights, self.shape, self.device)
-        are_trained = token_weights is not None and token_weights.requires_grad
-        mask_tokens = torch_tokens.mask_tokens if are_trained else ops.mask_tokens
-        labels, weights = mask_tokens(labels, token_weights, ignore_index, self.dtype, reduction == "mean")
+        labels, weights = self._mask_tokens(labels, token_weights, ignore_index, for_mean=reduction == "mean")
         source, softcap = self.source.with_softcap(softcap)
         softmax = Softmax(
             source.shard,
@@ -277,11 +281,11 @@ class Head:
         The other arguments are those of ``losses.DistillationLoss``.
         """
         check_shape("token_weights", token_weights, self.shape, self.device)
-        mask = self._mask(labels, IGNORE_INDEX) & (token_weights != 0)
-        per_token = [torch.where(mask, token_weights.to(self.dtype), 0)]
+        labels, masked_weights = self._mask_tokens(labels, token_weights, IGNORE_INDEX)
+        per_token = [masked_weights]
         divergence = Divergence(kind, beta, temperature)
         if isinstance(teacher, tuple):
-            request, teacher_probs = self._against_top_k(*teacher, mask, divergence)
+            request, teacher_probs = self._against_top_k(*teacher, labels >= 0, divergence)
             per_token.append(teacher_probs)
         else:
             request = self._against(teacher, divergence)
@@ -297,7 +301,7 @@ class Head:
                 losses = losses - cross_entropy_weight * fields[1]
             return (losses * weights).sum().to(fields[0].dtype)
 
-        loss, results = self.source.run_sum(summed, counted_labels(labels, mask), request, per_token)
+        loss, results = self.source.run_sum(summed, labels, request, per_token)
         fields = [result for result in results if result is not None]
         return DivergenceSum(loss, divergences(fields, per_token[1:]), fields[1] if cross_entropy_weight else None)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from nemo_distloss._numbers import round_up
 from nemo_distloss.kernels.gemm import matmul_into
 from nemo_distloss.kernels.interface import merge_stats, stat_dtype
+from nemo_distloss.vocab.head.hidden import HiddenPart
 from nemo_distloss.vocab.head.plan import Tile
 from nemo_distloss.vocab.tiles import ALIGN, Linear, corner, spans
 
@@ -21,11 +22,10 @@ from nemo_distloss.vocab.tiles import ALIGN, Linear, corner, spans
 class Gradients:
     """Where the GEMMs write. ``None`` is a gradient that nobody needs."""
 
-    hidden: Tensor | None  # [R, H], overwritten
+    hidden: HiddenPart | None  # [R, H]; it is stored before the weight's last GEMM, which hides the sum over TP
     weight: Tensor | None  # [at least V, H]
     bias: Tensor | None  # [at least V], added to
     add_to_weight: bool  # otherwise its first V rows are overwritten
-    hidden_is_whole: Callable[[], None]  # is called before the weight's last GEMM, which hides what it starts
 
 
 class Projection:
@@ -64,7 +64,7 @@ class Projection:
         ``stored`` holds all the logits already, as one tile.
         """
         blocks, slabs, memory = self._cut(len(hidden), stored)
-        hidden_grad = _Sum(grads.hidden, terms=len(slabs), add=False)
+        hidden_grad = _Sum(None if grads.hidden is None else grads.hidden.memory, terms=len(slabs), add=False)
         for slab in slabs:
             columns = self.linear.with_padding(slab)
             target = None if grads.weight is None else grads.weight[columns]
@@ -78,9 +78,9 @@ class Projection:
                 tile = corner(memory, height, columns).to(hidden.dtype)
                 for number, factors in enumerate(self.linear.hidden_grad_factors(tile, slab)):
                     hidden_grad.add_gemm(*factors, first=slab.start == 0 and number == 0, rows=block)
-                if slab is slabs[-1] and block is blocks[-1]:
+                if grads.hidden is not None and slab is slabs[-1] and block is blocks[-1]:
                     hidden_grad.finish()
-                    grads.hidden_is_whole()
+                    grads.hidden.store()
                 weight_grad.add_gemm(tile.T, hidden[block], first=block.start == 0)
                 if grads.bias is not None:
                     grads.bias[columns] += tile.sum(0, dtype=grads.bias.dtype)

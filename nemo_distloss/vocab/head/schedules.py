@@ -105,22 +105,16 @@ def input_grads(
     This overwrites ``logits``, or recomputes them if there are none.
     """
     hidden, weight, _ = inputs
-    every_row = slice(0, len(hidden))
     hidden_grad = rows_grad = weight_grad = bias_grad = None
     if needed[0]:
         hidden_grad = HiddenGrad(call.layout, call.rows, hidden, torch.promote_types(call.layout.dtype, call.dtype))
-        rows_grad = hidden_grad.new_part(every_row)
+        rows_grad = hidden_grad.new_part(slice(0, len(hidden)))
     if needed[1] and call.sink is None:
         weight_grad = new_weight_grad(weight, call.valid, torch.promote_types(weight.dtype, call.dtype))
     if needed[2]:
         bias_grad = weight.new_zeros(len(weight), dtype=stat_dtype(call.dtype))
     target = weight_grad if call.sink is None else call.sink.buffer
-
-    def store() -> None:
-        if hidden_grad is not None and rows_grad is not None:
-            hidden_grad.store(every_row, rows_grad)
-
-    grads = Gradients(rows_grad, target, bias_grad, call.sink is not None, store)
+    grads = Gradients(rows_grad, target, bias_grad, add_to_weight=call.sink is not None)
     call.projection(inputs).backward(hidden, call.grad_writer(factors), grads, logits)
     call.op.release()
     return None if hidden_grad is None else hidden_grad.summed(), weight_grad, bias_grad
