@@ -87,7 +87,10 @@ def policy_losses(log_probs, old, advantages, mask, kind="ppo", clip_low=0.2, cl
     if dual_clip:
         ppo = torch.where(advantages < 0, torch.minimum(ppo, -advantages * dual_clip), ppo)
     t = 1 + 0.05 * (advantages <= 0).double()
+    moved = (log_probs.exp() - torch.as_tensor(old).exp()).detach()
+    is_inside = torch.where(advantages > 0, moved <= clip_high, moved >= -clip_low)
     losses = {
+        "dppo": -advantages * ratio.detach().clamp(max=20) * is_inside * log_probs,
         "cispo": -clipped.detach() * advantages * log_probs,
         "sapo": -advantages * 4 / t * torch.sigmoid(t * (ratio - 1)),
         "reinforce": -advantages * log_probs,
@@ -107,3 +110,13 @@ def average(losses, masks, kind="token", constant_length=None):
     if kind == "token":
         return sum(total for total, _ in sums) / sum(count for _, count in sums)
     return sum(total / (constant_length or count) for total, count in sums) / len(sums)
+
+
+def over_support(logits, labels, support, ignore_index=-100, **transform):
+    """The log-probs and the entropy of a softmax over each token's `support` and its label."""
+    counts = labels != ignore_index
+    ids = torch.cat([(labels * counts)[..., None], support.masked_fill(~counts[..., None], -1)], -1)
+    is_kept = F.one_hot(ids + 1, logits.shape[-1] + 1).sum(-2)[..., 1:] > 0
+    return log_probs_and_entropy(
+        transformed(logits, **transform).masked_fill(~is_kept, -torch.inf), labels, ignore_index
+    )

@@ -14,7 +14,8 @@ function          forward                   the result is used        backward
 ================  ========================  ========================  ===============
 """
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -161,6 +162,28 @@ def from_last_rank(value: _Value, group: ProcessGroup | None) -> _Value:
     if group is not None:
         dist.broadcast_object_list(box, dist.get_process_group_ranks(group)[-1], group=group)
     return box[0]
+
+
+def gather_objects(value: _Value, group: ProcessGroup | None) -> list[_Value]:
+    """What each rank passes, on every rank."""
+    values = [value] * size_of(group)
+    if group is not None:
+        dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def exchange_objects(values: Sequence[_Value], group: ProcessGroup | None, device: torch.device | int) -> list[_Value]:
+    """Send ``values[r]`` to rank ``r``, by way of the device, and return what each rank has sent here."""
+    if group is None:
+        return list(values)
+    own = rank_in(group)
+    messages = [pickle.dumps(None if rank == own else value) for rank, value in enumerate(values)]
+    send = [len(message) for message in messages]
+    one_each = [1] * len(send)
+    receive = _all_to_all(torch.tensor(send, device=device), one_each, one_each, group).tolist()
+    data = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).to(device)
+    parts = _all_to_all(data, send, receive, group).cpu().split(receive)
+    return [values[own] if rank == own else pickle.loads(part.numpy().data) for rank, part in enumerate(parts)]
 
 
 def pad_to(tensor: Tensor, length: int, dim: int = 0) -> Tensor:

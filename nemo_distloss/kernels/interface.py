@@ -32,6 +32,9 @@ row. With ``q`` and ``p`` their softmaxes, the mixture ``M`` is ``q`` for the fo
 Two steps come before any logits. ``mask_tokens`` makes the labels and the weights that the other kernels take, and
 ``unmasked_first`` finds the rows that the fused head must multiply.
 
+A softmax over a support needs only a few logits of each row. ``gathered_dots`` makes them, and ``gathered_sums`` makes
+the gradients of both factors. Neither has an atomic addition, so their results repeat exactly.
+
 A negative label marks a masked row. It is never read: its statistics, factors and gradient are 0.
 """
 
@@ -121,6 +124,17 @@ class Kernel(Protocol):
     def divergence_grad(
         self, logits: Tensor, teacher: Tensor, labels: Tensor, factors: Tensor, spec: PairSpec
     ) -> None: ...
+
+    def gathered_dots(self, hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+        """``hidden[r] @ weight[columns[r, k]]`` as ``[rows, K]`` in at least fp32, and 0 where the column is -1."""
+
+    def gathered_sums(
+        self, out: Tensor, source: Tensor, index: Tensor, scales: Tensor, offsets: Tensor, add: bool
+    ) -> None:
+        """Write to ``out[i]``, or add, the sum of ``scales[j] * source[index[j]]`` over ``j`` in ``offsets[i:i + 2]``.
+
+        A row whose scale is 0 is not read. Each sum has the dtype of ``scales``, and is rounded to ``out``'s once.
+        """
 
     def wide_matmul(self, out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
         """Write ``left @ right`` to an ``out`` of a wider dtype, or add it. No sum is rounded to the factors' dtype."""

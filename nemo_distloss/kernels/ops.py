@@ -141,6 +141,28 @@ def _divergence_grad_(logits: Tensor, teacher: Tensor, labels: Tensor, factors: 
         torch.autograd.graph.increment_version(logits)
 
 
+def _new_dots(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    return hidden.new_empty(columns.shape, dtype=stat_dtype(hidden.dtype))
+
+
+def _gathered_dots(hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+    if not (columns.numel() and weight.numel()):
+        return _new_dots(hidden, weight, columns).zero_()
+    return select(hidden.device)[1].gathered_dots(hidden.contiguous(), weight.contiguous(), columns.contiguous())
+
+
+def _gathered_sums_(out: Tensor, source: Tensor, index: Tensor, scales: Tensor, offsets: Tensor, add: bool) -> None:
+    if not (out.numel() and index.numel() and source.numel()):
+        if not add:
+            out.zero_()
+        return
+    dense = out.contiguous()
+    select(out.device)[1].gathered_sums(dense, *(x.contiguous() for x in (source, index, scales, offsets)), add)
+    if dense is not out:
+        out.copy_(dense)
+    torch.autograd.graph.increment_version(out)
+
+
 def _wide_matmul_(out: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
     has_tensor_cores = out.is_cuda and torch.cuda.get_device_capability(out.device)[0] >= 8  # that Triton can use
     kernel = select(out.device)[1] if has_tensor_cores and left.numel() and right.numel() else torch_kernel
@@ -192,6 +214,15 @@ divergence_grad_ = register(
     "divergence_grad_",
     f"(Tensor(a!) logits, Tensor teacher, Tensor labels, Tensor factors, {_PAIR_SPEC}) -> ()",
     _divergence_grad_,
+    lambda *_: None,
+)
+gathered_dots = register(
+    "gathered_dots", "(Tensor hidden, Tensor weight, Tensor columns) -> Tensor", _gathered_dots, _new_dots
+)
+gathered_sums_ = register(
+    "gathered_sums_",
+    "(Tensor(a!) out, Tensor source, Tensor index, Tensor scales, Tensor offsets, bool add) -> ()",
+    _gathered_sums_,
     lambda *_: None,
 )
 wide_matmul_ = register(

@@ -1,7 +1,7 @@
 """A micro-batch, and how each of its tensors is laid out."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, get_args
 
 import torch
@@ -40,9 +40,10 @@ COMMON_FIELDS = {
     "padding_mask": Field("token", padding=True),  # true at padding, which reaches no router
     "cp_padding": Field("token", padding=True),  # true at what was added so that CP can cut packed sequences
     "routed_experts": Field("token"),  # [rows, positions, layers, k], for our MoE layers to replay
+    "support_ids": Field("token", padding=-1),  # [rows, positions, k], the ids that the sampler could have drawn
     "sample_mask": Field("sequence"),  # false for filler
     **dict.fromkeys(("advantages", "dataset_id"), Field("token_or_sequence")),
-    **dict.fromkeys(("old_log_probs", "rollout_log_probs", "mtp_input_mask"), Field("token")),
+    **dict.fromkeys(("old_log_probs", "rollout_log_probs", "teacher_log_probs", "mtp_input_mask"), Field("token")),
     **dict.fromkeys(("negative_mask", "positive_ids", "query_ids"), Field("sequence")),
     "is_random": Field("sequence", padding=-1),
 }
@@ -56,7 +57,10 @@ def describes_packing(key: str) -> bool:
 _WIDE_UNSIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _UNFIT_FOR_IDS = {torch.uint8, torch.int8, torch.int16, *_WIDE_UNSIGNED}
 # Embeddings take these only as int32 or int64, or their padding is negative.
-_IDS = ("tokens", "position_ids", "labels", "text", "types", "input_ids", "token_type_ids", "teacher_ids", "is_random")
+_IDS = (
+    *("tokens", "position_ids", "labels", "text", "types", "input_ids", "token_type_ids"),
+    *("teacher_ids", "support_ids", "is_random"),
+)
 
 
 def _widened(key: str, value: Any) -> Any:
@@ -124,6 +128,12 @@ class MicroBatch(dict[str, Any]):
         batch.whole = self.whole
         batch.undeclared = self.undeclared
         batch.host_copies = {**self.host_copies, **getattr(values, "host_copies", {})}
+        return batch
+
+    def without_cp(self) -> "MicroBatch":
+        """For a batch that is whole, so that a sum over its sequences needs no other rank."""
+        batch = self.updated({})
+        batch.groups = replace(self.groups, cp=None)
         return batch
 
     def to(self, device: torch.device | int) -> "MicroBatch":

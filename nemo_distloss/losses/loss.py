@@ -17,17 +17,22 @@ from nemo_distloss.losses.batch import Batch, Field
 class HeadUse(NamedTuple):
     """What a loss declares about how ``terms`` uses the head, which lets the fused head take its fast path.
 
-    The step checks both promises, so a wrong one never gives a wrong gradient.
+    The head checks each promise where it relies on one. ``forward_backward(max_tokens=...)`` relies on the last two for
+    tokens that it never runs, so ``terms`` must not read the hidden states there either.
 
     Attributes:
         term: The term whose value is the head's sum over tokens, unchanged. The step then knows its gradient scale
             before forward, and the head adds to ``main_grad`` a chunk at a time, with no fp32 copy of that gradient.
         weights: A function of the batch that is 0 only at tokens which ``terms`` masks. The step counts the other
             tokens beforehand, so the head needs no host sync. The default is ``loss_mask``, with 0 at labels of -100.
+        trained: A function of the loss and the batch that is false only at tokens whose loss and gradient are 0,
+            whatever the model gives, as at an advantage of 0. It may return ``None`` for all the unmasked tokens. The
+            step counts them for ``Head.trained_at``, and a sequence without any need not run.
     """
 
     term: str | None = None
     weights: Callable[[Batch], Tensor] = token_weights
+    trained: Callable[[Any, Batch], Tensor | None] | None = None
 
 
 class Loss(ABC):
@@ -48,6 +53,8 @@ class Loss(ABC):
     """Further keys, each with its layout. A tensor without one cannot be read once its batch is sliced or packed."""
     head_use: ClassVar[HeadUse | None] = None
     """How ``terms`` uses the head. A subclass that overrides ``terms`` does not inherit this, and declares its own."""
+    sequences_per_example: ClassVar[int] = 1
+    """So many consecutive sequences make one example, as two make a pair. They stay together if a step is cut anew."""
     maxima: ClassVar[tuple[str, ...]] = ()
     """Terms that are reported as the step's largest value, and not as a mean. ``terms`` gives the micro-batch's."""
     minima: ClassVar[tuple[str, ...]] = ()

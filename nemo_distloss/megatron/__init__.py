@@ -11,11 +11,13 @@ from nemo_distloss.megatron.stacks.optimizer import prepare_optimizer  # noqa: E
 from nemo_distloss.megatron.step.forward_step import ForwardStep  # noqa: E402
 from nemo_distloss.megatron.step.inference import model_hidden_states, model_log_probs, model_routed_experts  # noqa: E402
 from nemo_distloss.megatron.step.objective import Objective  # noqa: E402
+from nemo_distloss.megatron.step.training import forward_backward  # noqa: E402
 
 __all__ = [
     "ForwardStep",
     "FusedHead",
     "Objective",
+    "forward_backward",
     "model_hidden_states",
     "model_log_probs",
     "model_routed_experts",

@@ -8,6 +8,7 @@ from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.head.fused import FusedLogits
 from nemo_distloss.vocab.head.plan import HeadOptions
+from nemo_distloss.vocab.head.source import HeadHint
 
 
 def linear_cross_entropy(
@@ -35,9 +36,9 @@ def linear_cross_entropy(
     check_float("hidden", hidden)
     check_integer("labels", labels)
     vocab = Vocab(None, dist_process_group)
-    options = HeadOptions(skip_ignored=False)  # verl masks no label, so a host sync would gain nothing
     rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
-    head = Head(FusedLogits(rows, weight, None, vocab, options, partial_hidden_grad=True, wide_logits=True))
+    logits = FusedLogits(rows, weight, None, vocab, HeadOptions(), partial_hidden_grad=True, wide_logits=True)
+    head = Head(logits.with_hint(HeadHint(rows=len(rows))))  # verl masks no label, so forward has none to look for
     log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)
     assert entropy is not None
     if reduction == "none":

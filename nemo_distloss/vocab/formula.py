@@ -1,6 +1,6 @@
 """Losses that are sums over tokens, as formulas on each row's ``Summary``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_float, check_range, check_shape
 from nemo_distloss.kernels.interface import Summary
+from nemo_distloss.vocab.softmax import map_summary
 
 # Takes an op's results for any run of rows, then their part of each per-token tensor, and returns their summed loss.
 # Some of those rows may be masked.
@@ -44,6 +45,13 @@ class CrossEntropy:
         if self.label_smoothing or self.z_loss:
             return self.losses(rows).dot(weights)
         return rows.log_prob.dot(-weights)  # so backward has no negation to launch
+
+
+def sum_of_summary(formula: SumFormula, rows: Summary, per_token: Sequence[Tensor]) -> tuple[Tensor, Summary]:
+    """The formula's sum over a whole differentiable summary, and that summary without its gradient."""
+    like = rows.log_prob
+    flat = [values.reshape(like.numel(), *values.shape[like.dim() :]) for values in per_token]
+    return formula(map_summary(torch.flatten, rows), *flat), map_summary(Tensor.detach, rows)
 
 
 def sum_token_losses(formula: Callable[..., Tensor], rows: Summary, counts: Tensor, *per_token: Tensor) -> Tensor:

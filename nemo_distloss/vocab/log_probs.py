@@ -32,15 +32,19 @@ def token_log_probs(
     temperature: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
+    support: Tensor | None = None,
     overwrite_logits: bool = False,
 ) -> TokenLogProbs:
     """Each label's log-probability and, on request, each row's entropy. Both are differentiable.
 
     The logits are soft-capped first, then divided by ``temperature``. The other arguments and the
     collectives are those of ``cross_entropy``.
+
+    ``support`` is ``[..., K]`` ids, such as those that top-k or top-p sampling left, with -1 for none. The softmax and
+    the entropy then run over those ids and the label. A repeated id counts once. An unmasked token must have an id.
     """
     return Head(Logits(logits, vocab, overwrite_logits)).token_log_probs(
-        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
+        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy, support=support
     )
 
 
@@ -56,15 +60,19 @@ def linear_token_log_probs(
     temperature: float = 1.0,
     softcap: float | None = None,
     entropy: bool = False,
+    support: Tensor | None = None,
     schedule: Schedule = "auto",
     chunk_size: int | None = None,
     skip_ignored: bool = True,
 ) -> TokenLogProbs:
-    """``token_log_probs`` through the fused head, which ``linear_cross_entropy`` describes."""
+    """``token_log_probs`` through the fused head, which ``linear_cross_entropy`` describes.
+
+    With a ``support``, only its columns are multiplied. That is the same under every schedule, and needs no host sync.
+    """
     options = HeadOptions(schedule, chunk_size, skip_ignored)
     head = Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
     return head.token_log_probs(
-        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy
+        labels, ignore_index=ignore_index, temperature=temperature, softcap=softcap, entropy=entropy, support=support
     )
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._numbers import round_up
+from nemo_distloss.kernels.cpu.thin_gemms import is_thin
 from nemo_distloss.kernels.gemm import matmul_into, uses_apex
 
 ALIGN = 64  # GEMMs are fastest when their rows and columns are multiples of this
@@ -54,7 +55,7 @@ class Linear:
         slab = slab or self.columns
         columns = self.with_padding(slab)
         out = corner(memory, len(hidden), columns)
-        if out.dtype != hidden.dtype:
+        if out.dtype != hidden.dtype or is_thin(out, hidden, self.weight[columns].T):
             matmul_into(out, hidden, self.weight[columns].T, add=False)
             if self.bias is not None:
                 out.add_(self.bias[columns])

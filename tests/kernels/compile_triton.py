@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from nemo_distloss.kernels.interface import DIVERGENCES, PairSpec, RowSpec, stat_dtype
 from nemo_distloss.kernels.triton import divergence as triton_divergence
 from nemo_distloss.kernels.triton import experts as triton_experts
+from nemo_distloss.kernels.triton import gathered as triton_gathered
 from nemo_distloss.kernels.triton import kernel as triton_kernel
 from nemo_distloss.kernels.triton import matmul as triton_matmul
 from nemo_distloss.kernels.triton import summary as triton_summary
@@ -56,10 +57,18 @@ def launch_experts(rows, dtype, halves):
     triton_experts.gather_sum(hidden, torch.zeros(rows, 8, dtype=torch.int64))
 
 
+def launch_support(rows, count, dtype):
+    hidden, weight = (torch.empty(height, 768, dtype=dtype) for height in (rows, 64))
+    columns = torch.zeros(rows, count, dtype=torch.int64)
+    dots = triton_gathered.gathered_dots(hidden, weight, columns)
+    triton_gathered.gathered_sums(weight.to(dots.dtype), hidden, columns.flatten(), dots.flatten(), columns[0], True)
+
+
 def main():
     places = [(triton_kernel, "stats_kernel"), (triton_kernel, "grad_kernel")]
     places += [(triton_divergence, "sums_kernel"), (triton_divergence, "grad_kernel")]
     places += [(triton_experts, f"{name}_kernel") for name in ("forward", "backward", "gather_sum")]
+    places += [(triton_gathered, "dots_kernel"), (triton_gathered, "sums_kernel")]
     places += [(triton_summary, "finish_kernel"), (triton_summary, "factors_kernel")]
     places += [(triton_tokens, "mask_kernel"), (triton_tokens, "partition_kernel"), (triton_matmul, "matmul_kernel")]
     found, originals = {}, [getattr(*place) for place in places]
@@ -77,18 +86,20 @@ def main():
             launch((*rows, 8192), torch.bfloat16, RowSpec(0, 8191))
             launch_divergence(rows[0] * rows[1], 8191, torch.bfloat16, PairSpec("forward_kl"))
             launch_experts(rows[0] * rows[1], torch.bfloat16, 2)
+            launch_support(rows[1], rows[0] * 8 - 7, torch.bfloat16)
         tile, hidden = torch.empty(2, 100, 320, dtype=torch.bfloat16)
         triton_kernel.wide_matmul(torch.empty(264, 320), tile[:, :264].T, hidden, add=True)
         gemm = kernels[-1].compiled[0].asm["ptx"]
         found[f"sm_{capability}"] = {
             "variants": [len({compiled.hash for compiled in kernel.compiled}) for kernel in kernels],
-            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:7]],
-            "asserts": "__assertfail" in kernels[7].compiled[0].asm["ptx"],
+            "wide_loads": ["ld.global.v4" in kernel.compiled[0].asm["ptx"] for kernel in kernels[:9]],
+            "asserts": "__assertfail" in kernels[9].compiled[0].asm["ptx"],
             "tensor_cores": "mma" in gemm and "ld.global.b16" not in gemm,
         }
         for dtype in (torch.float16, torch.float32, torch.float64) if capability == 90 else (torch.float32,):
             launch((2, 3, 5001), dtype, RowSpec(5001, 4000, 0.5, 30.0, True, True, True))
             launch_experts(3, dtype, 1)
+            launch_support(3, 5, dtype)
             for kind in DIVERGENCES[1:] if dtype == torch.float32 else DIVERGENCES[2:]:
                 launch_divergence(3, 200, dtype, PairSpec(kind, 0.3, 0.5, 30.0, 20.0))
         assert all(compiled.asm["cubin"] for kernel in kernels for compiled in kernel.compiled)

@@ -337,3 +337,59 @@ def test_log_probs_at_matches_the_formula(dtype, softcap, size):
     for values in (actual, expected):
         (values * upstream).sum().backward()
     assert_near(logits.grad, whole.grad, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (37, 3), (600, 11)])
+def test_a_support_matches_the_formula_and_repeats_exactly(dtype, width, count):
+    inputs = [leaf(torch.randn(shape) / width**0.25, dtype) for shape in ((12, width), (9, width), (9,))]
+    labels = torch.randint(8, (12,)).index_fill(0, torch.tensor([3]), -100)
+    support, upstream = torch.randint(-1, 8, (12, count)).index_fill(1, torch.tensor([0]), 2), torch.randn(2, 12)
+    found = dl.linear_token_log_probs(*inputs[:2], labels, bias=inputs[2], support=support, entropy=True)
+    ours, whole = torch.stack(found[:2]), [leaf(each, torch.float64) for each in inputs]
+    plain = torch.stack(dense.over_support(torch.nn.functional.linear(*whole), labels, support))
+    assert_near(ours, plain, TOLERANCE[ours.dtype])
+    first, second = (torch.autograd.grad((ours * upstream).sum(), inputs, retain_graph=True) for _ in range(2))
+    for grad, again, expected in zip(first, second, torch.autograd.grad((plain * upstream).sum(), whole), strict=True):
+        assert_near(grad, expected, TOLERANCE[dtype])
+        assert torch.equal(grad, again)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_gathered_sums_add_to_any_dtype_and_skip_what_has_no_scale(dtype):
+    source, out = (
+        torch.randn(3, 40).bfloat16().index_fill(0, torch.tensor([1]), math.nan),
+        torch.ones(3, 40, dtype=dtype),
+    )
+    index, scales = torch.tensor([1, 0, 1, 2, 2]), torch.tensor([9, 2, 0, -1, 0.5])
+    ops.gathered_sums_(out, source, index, scales, torch.tensor([1, 4, 4, 5]), True)
+    first, _, last = source.double()
+    assert_near(out, 1 + torch.stack([2 * first - last, 0 * first, last / 2]), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("level", [-3e4, -200, 0, 50, 3e4])
+def test_logits_of_any_sign_and_size_and_a_certain_label(dtype, level):
+    logits = leaf((torch.randn(2, 4096) * 3 + level).index_fill(1, torch.tensor([5]), -math.inf), dtype)
+    logits.data[1, 7] += 2000
+    labels, whole = torch.tensor([9, 7]), leaf(logits, torch.float64)
+    ours, plain = (
+        dl.cross_entropy(logits, labels, reduction="none"),
+        dense.cross_entropy(whole, labels, reduction="none"),
+    )
+    assert_near(ours, plain, 3e-6)
+    assert ours[1] == 0
+    assert_near(
+        torch.autograd.grad(ours.sum(), logits)[0], torch.autograd.grad(plain.sum(), whole)[0], TOLERANCE[dtype]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_gradient_too_large_for_the_cache_is_the_same(backend, dtype):
+    if backend != "cpu":
+        pytest.skip("only the C++ kernel writes it in another way")
+    row, labels = torch.randn(1, 2**16 + 8).to(dtype), torch.zeros(512, dtype=torch.int64)
+    small, large = leaf(row), row.expand(512, -1).requires_grad_()
+    dl.cross_entropy(small, labels[:1], reduction="sum").backward()
+    (grad,) = torch.autograd.grad(dl.cross_entropy(large, labels, reduction="sum"), large)
+    assert (grad == small.grad).all()

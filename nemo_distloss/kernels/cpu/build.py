@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nemo_distloss._environment import cache_folder
 
-_NAMES = ("softmax.cpp", "divergence.cpp", "swiglu.cpp", "rows.cpp", "simd.h")
+_NAMES = ("softmax.cpp", "divergence.cpp", "gathered.cpp", "swiglu.cpp", "rows.cpp", "simd.h")
 _SOURCES = [Path(__file__).with_name(name) for name in _NAMES]
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
 

@@ -1,4 +1,4 @@
-"""The C++ kernel's Python side. The structures mirror those in softmax.cpp and divergence.cpp."""
+"""The C++ kernel's Python side. The structures mirror those in the .cpp files."""
 
 import ctypes
 
@@ -76,6 +76,22 @@ def _pair(logits: Tensor, teacher: Tensor, labels: Tensor, numbers: Tensor, spec
     )
 
 
+class _Dots(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("hidden", "weight", "columns", "dots")),
+        *((name, ctypes.c_int64) for name in ("rows", "count", "width")),
+        *((name, ctypes.c_int32) for name in ("dtype", "threads")),
+    )
+
+
+class _Sums(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("out", "source", "scales", "index", "offsets")),
+        *((name, ctypes.c_int64) for name in ("rows", "width")),
+        *((name, ctypes.c_int32) for name in ("dtype", "out_dtype", "threads", "add")),
+    )
+
+
 class CppKernel:
     # A few numbers a row, and no launch to save.
     mask_tokens = staticmethod(torch_kernel.mask_tokens)
@@ -106,3 +122,18 @@ class CppKernel:
 
     def divergence_grad(self, logits: Tensor, teacher: Tensor, labels: Tensor, factors: Tensor, spec: PairSpec) -> None:
         self._library.divergence_grad(ctypes.byref(_pair(logits, teacher, labels, factors, spec)))
+
+    def gathered_dots(self, hidden: Tensor, weight: Tensor, columns: Tensor) -> Tensor:
+        dots = hidden.new_empty(columns.shape, dtype=stat_dtype(hidden.dtype))
+        pointers = [tensor.data_ptr() for tensor in (hidden, weight, columns, dots)]
+        dtype = FLOAT_DTYPES.index(hidden.dtype)
+        problem = _Dots(*pointers, *columns.shape, hidden.shape[1], dtype, torch.get_num_threads())
+        self._library.gathered_dots(ctypes.byref(problem))
+        return dots
+
+    def gathered_sums(
+        self, out: Tensor, source: Tensor, index: Tensor, scales: Tensor, offsets: Tensor, add: bool
+    ) -> None:
+        pointers = [tensor.data_ptr() for tensor in (out, source, scales, index, offsets)]
+        dtypes = FLOAT_DTYPES.index(source.dtype), FLOAT_DTYPES.index(out.dtype)
+        self._library.gathered_sums(ctypes.byref(_Sums(*pointers, *out.shape, *dtypes, torch.get_num_threads(), add)))

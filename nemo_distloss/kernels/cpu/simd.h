@@ -49,6 +49,26 @@ INLINE Floats at_least(Floats x, Floats floor) { return _mm512_max_ps(floor, x);
 INLINE Floats at_least(Floats x, Floats floor) { return _mm256_max_ps(floor, x); }
 #endif
 
+#if defined(__FMA__) && !defined(__AVX512F__) && defined(__AVX2__)
+constexpr bool kFoldsShift = true;
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#else
+constexpr bool kFoldsShift = false;
+INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+constexpr float kRound = 12582912.0f + 127;  // adding it to t leaves round(t) + 127 in the low bits
+
+INLINE Floats power_of(Floats rounded) { return bits<Floats>(bits<Words>(rounded) << 23); }
+
+// k * 2^f for f in [-1/2, 1/2].
+template <bool kCoarse>
+INLINE Floats exp2_near_zero(Floats f, float k) {
+  if constexpr (kCoarse) return ((f * (k * 5.50089318e-02f) + k * 2.42210979e-01f) * f + k * 6.93282929e-01f) * f + k;
+  const Floats high = (f * (k * 1.32647275e-3f) + k * 9.67151299e-3f) * f + k * 5.55073358e-2f;
+  return ((high * f + k * 2.40222424e-1f) * f + k * 6.93147004e-1f) * f + k;
+}
+
 // 2^t for t <= 0: to 2e-7, or to 1e-4 if `kCoarse`. It is exactly 0 from -150 down, and NaN comes through.
 #if defined(__AVX512DQ__)  // one instruction takes the fraction, and one applies the whole part
 template <bool kCoarse = false>
@@ -66,15 +86,35 @@ INLINE Floats exp2_of(Floats t) {
 #else
 template <bool kCoarse = false>
 INLINE Floats exp2_of(Floats t) {
-  constexpr float kRound = 12582912.0f + 127;  // adding it leaves round(t) + 127 in the low bits
   t = at_least(t, splat(-127));
-  const Floats rounded = t + kRound, power = bits<Floats>(bits<Words>(rounded) << 23);
-  const Floats f = t - (rounded - kRound), square = f * f;  // in pairs of terms, for a short dependency chain
-  if constexpr (kCoarse) return power * ((f * 5.50089318e-02f + 2.42210979e-01f) * square + (f * 6.93282929e-01f + 1.0f));
-  const Floats high = (f * 1.32647275e-3f + 9.67151299e-3f) * square + (f * 5.55073358e-2f + 2.40222424e-1f);
-  return power * (high * square + (f * 6.93147004e-1f + 1.0f));
+  const Floats rounded = t + kRound, f = t - (rounded - kRound);
+  return power_of(rounded) * exp2_near_zero<kCoarse>(f, 1);
 }
 #endif
+
+// 2^(u * scale - whole) for u <= top, where `whole` is the integer nearest to top * scale. With AVX2 alone the softmax
+// is bound by arithmetic, so this folds the shift into the rounding, and a factor into the polynomial.
+template <bool kCoarse>
+class ShiftedExp2 {
+ public:
+  static bool serves(float top, float scale) { return kFoldsShift && std::abs(top * scale) < 0x1p14f; }
+
+  INLINE ShiftedExp2(float top, float scale)
+      : scale_(scale), whole_(std::nearbyint(top * scale)), floor_((whole_ - 127) / scale) {}
+
+  // The logarithm of the result at `u`.
+  double exponent(float u) const { return double{u} * scale_ - whole_; }
+
+  INLINE Floats times_plus(Floats u, float factor, Floats constant) const {
+    const Floats round = splat(kRound - whole_);
+    u = at_least(u, splat(floor_));
+    const Floats rounded = fused(u, splat(scale_), round), f = fused(u, splat(scale_), round - rounded);
+    return power_of(rounded) * exp2_near_zero<kCoarse>(f, factor) + constant;
+  }
+
+ private:
+  float scale_, whole_, floor_;
+};
 
 template <bool kCoarse = false, class Real>
 INLINE Real exp2_of(Real t) {
@@ -211,6 +251,25 @@ struct Memory<double> {
   static INLINE double get(const double* p) { return *p; }
   static INLINE void put(double* p, double x) { *p = x; }
 };
+
+// Reads and writes kLanes elements in their order, so that two formats can meet.
+template <class Format>
+INLINE Floats load_in_order(Memory<Format>, const uint16_t* p) {
+  return Format::widen(load_halves(p));
+}
+
+template <class Format>
+INLINE void store_in_order(Memory<Format>, uint16_t* p, Floats x) {
+  store_halves(p, Format::narrow(x));
+}
+
+INLINE Floats load_in_order(Memory<float>, const float* p) {
+  Floats x;
+  std::memcpy(&x, p, sizeof x);
+  return x;
+}
+
+INLINE void store_in_order(Memory<float>, float* p, Floats x) { std::memcpy(p, &x, sizeof x); }
 
 // How much of a row is handled in vectors.
 template <class M>

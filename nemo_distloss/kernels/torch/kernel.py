@@ -20,6 +20,7 @@ from nemo_distloss.kernels.interface import (
     stat_dtype,
 )
 from nemo_distloss.kernels.torch.divergence import divergence_grad, divergence_sums
+from nemo_distloss.kernels.torch.gathered import gathered_dots, gathered_sums
 from nemo_distloss.kernels.torch.matmul import wide_matmul
 from nemo_distloss.kernels.torch.tokens import mask_tokens, unmasked_first
 
@@ -27,6 +28,8 @@ __all__ = [
     "divergence_grad",
     "divergence_sums",
     "finish_rows",
+    "gathered_dots",
+    "gathered_sums",
     "grad_factors",
     "mask_tokens",
     "row_grad",

@@ -18,6 +18,7 @@ from nemo_distloss._numbers import round_up
 from nemo_distloss.kernels.interface import MAX_VOCABULARY, NUM_STATS, SUM_UNIT, RowSpec, stat_dtype
 from nemo_distloss.kernels.triton.common import block_size, cut_rows, on_device_of, tanh, warps_for
 from nemo_distloss.kernels.triton.divergence import divergence_grad, divergence_sums
+from nemo_distloss.kernels.triton.gathered import gathered_dots, gathered_sums
 from nemo_distloss.kernels.triton.matmul import wide_matmul
 from nemo_distloss.kernels.triton.summary import finish_rows, grad_factors
 from nemo_distloss.kernels.triton.tokens import mask_tokens, unmasked_first
@@ -26,6 +27,8 @@ __all__ = [
     "divergence_grad",
     "divergence_sums",
     "finish_rows",
+    "gathered_dots",
+    "gathered_sums",
     "grad_factors",
     "mask_tokens",
     "row_grad",

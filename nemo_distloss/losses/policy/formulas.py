@@ -22,6 +22,8 @@ from nemo_distloss._checks import (
 )
 from nemo_distloss.kernels.interface import stat_dtype
 
+_DPPO_MAX_RATIO = 20
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -72,6 +74,15 @@ def _cispo(log_probs: Tensor, log_ratios: Tensor, advantages: Tensor, policy: Po
     return PolicyTerms(-clipped.exp() * advantages * log_probs, clipped != log_ratios)
 
 
+def _dppo(log_probs: Tensor, log_ratios: Tensor, advantages: Tensor, policy: Policy) -> PolicyTerms:
+    """The clips bound how far the token's probability has moved, and not its ratio."""
+    log_ratios = log_ratios.detach()
+    moves = log_probs.detach().exp() - (log_probs.detach() - log_ratios).exp()
+    is_outside = torch.where(advantages > 0, moves > policy.clip_high, moves < -policy.clip_low)
+    ratios = log_ratios.clamp(max=math.log(_DPPO_MAX_RATIO)).exp().masked_fill(is_outside, 0)
+    return PolicyTerms(-advantages * ratios * log_probs, is_outside & (advantages != 0))
+
+
 def _sapo(log_probs: Tensor, log_ratios: Tensor, advantages: Tensor, policy: Policy) -> PolicyTerms:
     tau = torch.full_like(advantages, policy.tau_negative).masked_fill(advantages > 0, policy.tau_positive)
     gates = (tau * log_ratios.clamp(max=40).expm1()).sigmoid()  # which has long been 1 by then
@@ -86,12 +97,15 @@ class Formula(NamedTuple):
     terms: Callable[[Tensor, Tensor, Tensor, Policy], PolicyTerms]
     options: tuple[str, ...] = ()
     by_sequence: bool = False  # its ratio is that of the whole sequence
+    drops_clipped: bool = False  # a token that is clipped has no gradient
 
 
 FORMULAS = {
     # Schulman et al., 2017; the dual clip is from Ye et al., 2020
-    "ppo": Formula(_ppo, ("clip_low", "clip_high", "dual_clip")),
-    "gspo": Formula(_ppo, ("clip_low", "clip_high", "dual_clip"), by_sequence=True),  # Zheng et al., 2025
+    "ppo": Formula(_ppo, ("clip_low", "clip_high", "dual_clip"), drops_clipped=True),
+    # Zheng et al., 2025
+    "gspo": Formula(_ppo, ("clip_low", "clip_high", "dual_clip"), by_sequence=True, drops_clipped=True),
+    "dppo": Formula(_dppo, ("clip_low", "clip_high"), drops_clipped=True),  # arXiv 2602.04879, its binary TV form
     "cispo": Formula(_cispo, ("clip_low", "clip_high")),  # MiniMax, 2025
     "sapo": Formula(_sapo, ("tau_positive", "tau_negative")),  # Gao et al., 2025
     "reinforce": Formula(_reinforce),  # Williams, 1992
@@ -168,9 +182,10 @@ def policy_losses(
         log_probs: ``[batch, sequence]``. For ``"gspo"`` each row must be one whole sequence.
         old_log_probs: Those of the policy that the ratio is taken to. They get no gradient. ``None`` is on-policy.
         advantages: ``[batch]`` or ``[batch, sequence]``.
-        kind: ``"ppo"``, ``"gspo"``, ``"cispo"``, ``"sapo"`` or ``"reinforce"``. An option that it does not use
-            must keep its default.
-        clip_low: The ratio is clipped to ``[1 - clip_low, 1 + clip_high]``.
+        kind: ``"ppo"``, ``"gspo"``, ``"dppo"``, ``"cispo"``, ``"sapo"`` or ``"reinforce"``. An option that it does
+            not use must keep its default.
+        clip_low: The ratio is clipped to ``[1 - clip_low, 1 + clip_high]``. For ``"dppo"``, the two are how far the
+            token's probability may fall and rise.
         dual_clip: Where the advantage is negative, the ratio counts as at most this.
         tau_positive: The temperature of SAPO's gate where the advantage is positive. Elsewhere it is ``tau_negative``.
     """

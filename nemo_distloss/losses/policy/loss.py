@@ -6,15 +6,15 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from nemo_distloss._checks import check_choice, check_float, check_number, check_positive, check_range, check_shape
-from nemo_distloss._numbers import as_divisor
+from nemo_distloss._checks import check_float, check_number, check_positive, check_range, check_shape
 from nemo_distloss._storable import storable
 from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.losses.averaging import Average, counted_only, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
 from nemo_distloss.losses.loss import HeadUse, Loss, check_mtp_weight
 from nemo_distloss.losses.policy.formulas import FORMULAS, KlEstimate, Policy, PolicyTerms, with_value
-from nemo_distloss.losses.sequences import at_each_token, per_token, sequence_sums
+from nemo_distloss.losses.policy.rollout import RolloutCorrection, over_sequences
+from nemo_distloss.losses.sequences import at_each_token
 from nemo_distloss.vocab.formula import TokenLogProbs
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 from nemo_distloss.vocab.head import Head
@@ -32,6 +32,8 @@ class PolicyLoss(Loss):
     ``old_log_probs``, without which the loss is on-policy. Over the step's tokens it reports the share that is
     ``clipped``, the mean ``ratio`` and ``max_ratio``, the ``entropy`` and, with a reference, the ``kl``.
 
+    If the batch has ``support_ids``, every log-prob and the entropy are over those, as with ``token_log_probs``.
+
     Args:
         kind: As in ``policy_losses``. So are the clips and the two ``tau``.
         average: ``"token"`` weighs all the step's tokens alike. ``"sequence"`` is the mean of each sequence's own
@@ -43,6 +45,10 @@ class PolicyLoss(Loss):
         rollout_correction: Multiplies the policy term by ``exp(old_log_probs - rollout_log_probs)``, for a sampler
             that rounds differently from the trainer. ``"truncate"`` lowers that factor to ``rollout_max``.
             ``"mask"`` makes it 0 outside ``[rollout_min, rollout_max]``.
+        rollout_level: ``"token"`` gives each token its own factor. With ``"sequence"``, all of a sequence's tokens get
+            the product of theirs, so ``"mask"`` rejects whole sequences. ``"sequence_mean"`` is their geometric mean.
+        distillation_weight: Adds this times ``teacher_log_probs - log_probs``, without a gradient, to each token's
+            advantage. The batch then needs no ``advantages``, and the loss reports the ``teacher_kl``.
         mtp_weight: The weight of the cross-entropy of a model's multi-token prediction, which imitates every rollout.
     """
 
@@ -61,30 +67,32 @@ class PolicyLoss(Loss):
     entropy_weight: float = 0.0
     temperature: float = 1.0
     rollout_correction: str | None = None
+    rollout_level: str = "token"
     rollout_min: float = 0.0
     rollout_max: float = 2.0
+    distillation_weight: float = 0.0
     mtp_weight: float | None = 0.0
 
     batch_fields: ClassVar = dict.fromkeys(("old_log_probs", "ref_log_probs", "rollout_log_probs"), Field("token"))
-    batch_keys = ("labels", "loss_mask", "cu_seqlens", "advantages", *batch_fields)
-    head_use = HeadUse("policy_loss")
+    batch_keys = ("labels", "loss_mask", "cu_seqlens", "advantages", "support_ids", "teacher_log_probs", *batch_fields)
+    head_use = HeadUse("policy_loss", trained=lambda loss, batch: loss._trained(loss._read(batch, torch.float64)))
     maxima = ("max_ratio",)
 
     def __post_init__(self) -> None:
         self._policy()
         self._average()
         self._kl()
+        self._rollout()
         check_mtp_weight(self)
         check_range("kl_weight", self.kl_weight, 0)
         check_number("entropy_weight", self.entropy_weight)
         check_range("the size of entropy_weight", abs(self.entropy_weight), 0)
         check_positive("temperature", self.temperature)
-        check_choice("rollout_correction", self.rollout_correction, (None, "truncate", "mask"))
-        check_positive("rollout_max", self.rollout_max)
-        check_range("rollout_min", self.rollout_min, 0, self.rollout_max)
+        check_range("distillation_weight", self.distillation_weight, 0)
         needs = {
             "kl_kind": ("a kl_weight", self.kl_weight),
             "kl_cap": ("a kl_weight", self.kl_weight),
+            "rollout_level": ("a rollout_correction", self.rollout_correction),
             "rollout_max": ("a rollout_correction", self.rollout_correction),
             "rollout_min": ("rollout_correction='mask'", self.rollout_correction == "mask"),
         }
@@ -101,24 +109,48 @@ class PolicyLoss(Loss):
     def _kl(self) -> KlEstimate:
         return KlEstimate(self.kl_kind, self.kl_cap, prefix="kl_")
 
+    def _rollout(self) -> RolloutCorrection:
+        return RolloutCorrection(self.rollout_correction, self.rollout_level, self.rollout_min, self.rollout_max)
+
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         tokens = token_weights(batch)
-        reported = ["clipped", "ratio", "max_ratio", "entropy", *(["kl"] if self.kl_weight else [])]
+        optional = {"kl": self.kl_weight, "teacher_kl": self.distillation_weight}
+        reported = ["clipped", "ratio", "max_ratio", "entropy", *(term for term in optional if optional[term])]
         return {"policy_loss": self._average().count(tokens, batch)} | dict.fromkeys(reported, tokens.sum())
 
-    def _read(self, batch: Batch, tokens: Tensor, dtype: torch.dtype) -> Inputs:
+    def _read(self, batch: Batch, dtype: torch.dtype) -> Inputs:
+        """The batch's numbers for each token, which are 0 where it is masked."""
+        mask = token_weights(batch) != 0
         is_read = {
             "old_log_probs": batch.get("old_log_probs") is not None,
             "ref_log_probs": self.kl_weight,
             "rollout_log_probs": self.rollout_correction,
+            "teacher_log_probs": self.distillation_weight,
         }
         inputs = {key: required(batch, key) for key in is_read if is_read[key]}
         for key, values in inputs.items():
             check_float(key, values)
-            check_shape(key, values, tuple(tokens.shape), tokens.device)
-        inputs["advantages"] = at_each_token(batch, "advantages", tokens)
-        inputs["weights"] = self._average().weights(tokens, batch)
-        return {key: torch.where(tokens != 0, values.detach().to(dtype), 0) for key, values in inputs.items()}
+            check_shape(key, values, tuple(mask.shape), mask.device)
+        has_none = self.distillation_weight and batch.get("advantages") is None
+        inputs["advantages"] = torch.zeros_like(mask) if has_none else at_each_token(batch, "advantages", mask)
+        inputs = {key: torch.where(mask, values.detach(), 0) for key, values in inputs.items()}
+        if self.rollout_correction and "old_log_probs" in inputs:
+            rollout_log_probs = inputs.pop("rollout_log_probs")
+            inputs["corrections"] = self._rollout().weights(inputs["old_log_probs"], rollout_log_probs, mask, batch)
+        return {key: values.to(dtype) for key, values in inputs.items()}
+
+    def _trained(self, inputs: Inputs) -> Tensor | None:
+        """False where the batch already shows that a token has neither a loss nor a gradient."""
+        if self.kl_weight or self.entropy_weight or self.distillation_weight:
+            return None
+        has_advantage = inputs["advantages"] != 0
+        return has_advantage & (inputs["corrections"] != 0) if "corrections" in inputs else has_advantage
+
+    def _may_drop_others(self, inputs: Inputs) -> bool:
+        """Whether the model's output can take the gradient from further tokens."""
+        clips = FORMULAS[self.kind].drops_clipped and "old_log_probs" in inputs
+        rejects = self.rollout_correction == "mask" and (self.distillation_weight or "corrections" not in inputs)
+        return bool(clips or rejects) and not (self.kl_weight or self.entropy_weight)
 
     def _policy_terms(self, log_probs: Tensor, inputs: Inputs) -> tuple[PolicyTerms, Tensor]:
         """And the log-ratios that they come from."""
@@ -127,14 +159,15 @@ class PolicyLoss(Loss):
         if "sequence_log_ratios" in inputs:
             log_ratios = with_value(log_probs, inputs["sequence_log_ratios"])
         advantages = inputs["advantages"]
-        if self.rollout_correction:  # every kind's loss is proportional to the size of the advantage
-            advantages = advantages * self._corrections((old_log_probs - inputs["rollout_log_probs"]).exp())
+        if self.distillation_weight:
+            advantages = advantages + self.distillation_weight * (inputs["teacher_log_probs"] - log_probs.detach())
+        # Every kind's loss is proportional to the size of the advantage.
+        if "corrections" in inputs:
+            advantages = advantages * inputs["corrections"]
+        elif self.rollout_correction:
+            corrections = self._rollout().of_tokens(old_log_probs, inputs["rollout_log_probs"])
+            advantages = advantages * corrections.to(advantages.dtype)
         return FORMULAS[self.kind].terms(log_probs, log_ratios, advantages, self._policy()), log_ratios
-
-    def _corrections(self, ratios: Tensor) -> Tensor:
-        if self.rollout_correction == "truncate":
-            return ratios.clamp(max=self.rollout_max)
-        return ratios.masked_fill((ratios < self.rollout_min) | (ratios > self.rollout_max), 0)
 
     def _losses(self, found: TokenLogProbs, inputs: Inputs) -> Tensor:
         """Each token's share of the sum."""
@@ -152,14 +185,16 @@ class PolicyLoss(Loss):
         values = {"clipped": terms.is_clipped, "ratio": ratios, "entropy": found.entropy}
         if self.kl_weight:
             values["kl"] = self._kl()(inputs["ref_log_probs"] - found.log_probs)
+        if self.distillation_weight:
+            values["teacher_kl"] = found.log_probs - inputs["teacher_log_probs"]
         sums = {term: (value * tokens).sum() for term, value in values.items() if value is not None}
         return sums | {"max_ratio": ratios.max()}
 
-    def _token_log_probs(self, output: Head | Tensor, labels: Tensor) -> TokenLogProbs:
+    def _token_log_probs(self, output: Head | Tensor, labels: Tensor, support: Tensor | None) -> TokenLogProbs:
         if isinstance(output, Head):
-            return output.token_log_probs(labels, temperature=self.temperature, entropy=True)
-        if self.entropy_weight or self.temperature != 1:  # the model ran its own cross-entropy
-            raise ValueError("entropy_weight and temperature need the logits: add the DistLoss callback")
+            return output.token_log_probs(labels, temperature=self.temperature, entropy=True, support=support)
+        if self.entropy_weight or self.temperature != 1 or support is not None:  # the model ran its own cross-entropy
+            raise ValueError("support_ids, entropy_weight and temperature need the logits: add the DistLoss callback")
         check_shape("the per-token losses", output, tuple(labels.shape), labels.device)
         mask = labels != IGNORE_INDEX
         return TokenLogProbs(torch.where(mask, -output.to(stat_dtype(output.dtype)), 0), None, mask)
@@ -167,29 +202,35 @@ class PolicyLoss(Loss):
     def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
         tokens = token_weights(batch)
         labels = counted_only(batch, tokens)
-        inputs = self._read(batch, tokens, stat_dtype(output.dtype))
-        by_sequence = FORMULAS[self.kind].by_sequence and "old_log_probs" in inputs  # on-policy, every ratio is 1
-        if isinstance(output, Head) and not by_sequence:
+        support = batch.get("support_ids")
+        dtype = stat_dtype(output.dtype)
+        inputs = self._read(batch, dtype)
+        inputs["weights"] = torch.where(tokens != 0, self._average().weights(tokens, batch).to(dtype), 0)
+        if isinstance(output, Head):
+            output = output.trained_at(self._trained(inputs), everywhere=not self._may_drop_others(inputs))
+        # These two need the log-probs of whole sequences first. On-policy, every ratio is 1.
+        has_sequence_ratios = FORMULAS[self.kind].by_sequence and "old_log_probs" in inputs
+        lacks_corrections = self.rollout_level != "token" and "corrections" not in inputs
+        if isinstance(output, Head) and not (has_sequence_ratios or lacks_corrections):
             loss, found = output.sum_over_tokens(
                 lambda found, *slices: self._losses(found, dict(zip(inputs, slices, strict=True))),
                 labels,
                 *inputs.values(),
                 temperature=self.temperature,
                 entropy=True,
+                support=support,
             )
         else:
-            found = self._token_log_probs(output, labels)
-            if by_sequence:
-                log_ratios = found.log_probs.detach() - inputs["old_log_probs"]
-                inputs["sequence_log_ratios"] = _sequence_means(log_ratios, found.mask, batch)
+            found = self._token_log_probs(output, labels, support)
+            log_probs = found.log_probs.detach()
+            if has_sequence_ratios:
+                log_ratios = log_probs - inputs["old_log_probs"]
+                inputs["sequence_log_ratios"] = over_sequences(log_ratios, found.mask, batch, mean=True)
+            if lacks_corrections:
+                corrections = self._rollout().weights(log_probs, inputs["rollout_log_probs"], found.mask, batch)
+                inputs["corrections"] = corrections.to(dtype)
             loss = self._losses(found, inputs).sum()
         return {"policy_loss": loss, **self._reported(found, inputs, tokens)}
 
     def weight(self, term: str) -> float:
         return float(term == "policy_loss")
-
-
-def _sequence_means(values: Tensor, mask: Tensor, batch: Batch) -> Tensor:
-    """At each unmasked token, the mean over those of its whole sequence. One all-reduce over CP."""
-    sums, lengths = sequence_sums(torch.stack([values, mask], dim=-1).double(), batch).unbind(-1)
-    return torch.where(mask, per_token(sums / as_divisor(lengths), mask, batch), 0).to(values.dtype)

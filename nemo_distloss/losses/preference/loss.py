@@ -51,7 +51,8 @@ class PreferenceLoss(Loss):
 
     batch_fields: ClassVar = {"ref_log_probs": Field("sequence")}
     batch_keys = ("labels", "loss_mask", "cu_seqlens", "sample_mask", *batch_fields)
-    head_use = HeadUse()
+    head_use = HeadUse(trained=lambda loss, batch: loss._mask(batch, loss._pairs(batch)[1]) != 0)
+    sequences_per_example = 2
 
     def __post_init__(self) -> None:
         self._settings()
@@ -73,14 +74,19 @@ class PreferenceLoss(Loss):
         lengths = lengths.view(-1, 2)
         return lengths, (lengths > 0).all(1) & real_samples(batch, len(lengths), lengths.device)
 
+    def _mask(self, batch: Batch, counted: Tensor) -> Tensor:
+        mask = required(batch, "loss_mask")
+        return mask * per_token(counted.repeat_interleave(2), mask, batch)
+
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         lengths, counted = self._pairs(batch)
         return dict.fromkeys(_PER_PAIR, counted.sum()) | {"chosen_nll": (lengths[:, 0] * counted).sum()}
 
     def terms(self, batch: Batch, output: Head | Tensor) -> dict[str, Tensor]:
         lengths, counted = self._pairs(batch)
-        mask = required(batch, "loss_mask")
-        batch = MicroBatch.of(batch).updated({"loss_mask": mask * per_token(counted.repeat_interleave(2), mask, batch)})
+        batch = MicroBatch.of(batch).updated({"loss_mask": self._mask(batch, counted)})
+        if isinstance(output, Head):  # only a pair that is past the hinge has no gradient
+            output = output.trained_at(everywhere=self.kind != "hinge")
         log_probs = answer_log_probs(batch, output)
         reference = None
         if self.needs_reference:

@@ -23,7 +23,7 @@ def _mask_of(batch: MicroBatch) -> Tensor | None:
     return mask if isinstance(mask, Tensor) and mask.dim() == 4 else None
 
 
-def _attention_layers(core: LanguageModule) -> list[nn.Module]:
+def attention_layers(core: LanguageModule) -> list[nn.Module]:
     return [module for module in core.modules() if hasattr(module, "core_attention")]
 
 
@@ -43,7 +43,7 @@ def without_needless_mask(core: LanguageModule, batch: MicroBatch) -> MicroBatch
     mask = _mask_of(batch)
     if mask is None or not all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in core.modules()):
         return batch
-    layers = _attention_layers(core)
+    layers = attention_layers(core)
     for layer in layers:
         is_known = type(layer.core_attention).__module__.startswith(_KNOWN_KERNELS)
         if not is_known or getattr(layer, "attn_mask_type", None) != AttnMaskType.causal:
@@ -56,7 +56,7 @@ def without_needless_mask(core: LanguageModule, batch: MicroBatch) -> MicroBatch
 def masks_more_than_the_future(core: LanguageModule, batch: MicroBatch) -> bool:
     """For a token that is scored, and in a mask that is read."""
     mask = _mask_of(batch)
-    if mask is None or _reads_no_mask(_attention_layers(core)):
+    if mask is None or _reads_no_mask(attention_layers(core)):
         return False
     is_restricted = mask.bool().tril().any(-1).any(1)
     scored = batch.get("loss_mask")

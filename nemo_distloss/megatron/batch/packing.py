@@ -92,6 +92,7 @@ def _parameters(core: LanguageModule, batch: MicroBatch, cu_seqlens: Tensor) -> 
     parameters.cu_seqlens_on_host = ends  # for our attention
     # For the auxiliary losses of our MoE layer:
     parameters.positions_before_padding = batch.get("positions_before_padding")
+    parameters.mean_sizes = batch.get("mean_sizes")  # the tokens and sequences of a step that was cut anew
     if counts := batch.get("sequences_in_rows"):
         row = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
         parameters.joined_rows = row.to(cu_seqlens.device, non_blocking=True), len(counts)

@@ -94,6 +94,16 @@ class Readers:
             )
 
 
+class AllRead(Readers):
+    """For micro-batches that every rank is given, so that none has to ask."""
+
+    def of(self, *_: object) -> Literal["all"]:  # type: ignore[override]
+        return "all"
+
+    def check_every_stage_knows(self, core: LanguageModule, batch: MicroBatch) -> None:
+        pass
+
+
 def from_first_rank(batch: MicroBatch, group: ProcessGroup | None) -> Callable[[Collection[str]], MicroBatch]:
     """The first rank passes a batch on the host, which only it holds. Each call of the result brings that to all.
 

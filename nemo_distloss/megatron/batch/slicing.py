@@ -21,7 +21,8 @@ def tokens_of(batch: Batch) -> Tensor:
 
 def _check_fields(batch: MicroBatch) -> None:
     """At every layout, so that a shape which merely broadcasts is not first noticed under CP."""
-    for key, field in {"routed_experts": COMMON_FIELDS["routed_experts"], **batch.fields}.items():
+    common = {key: COMMON_FIELDS[key] for key in ("routed_experts", "support_ids")}
+    for key, field in {**common, **batch.fields}.items():
         if field.per != "token" or not isinstance(batch.get(key), Tensor):
             continue
         expected = tuple(tokens_of(batch).shape[:2])
@@ -36,7 +37,7 @@ def _is_per_token(batch: MicroBatch, key: str) -> bool:
     return may_be and batch[key].shape[:2] == tokens_of(batch).shape[:2]
 
 
-def _multiple_for_a_rank(config: TransformerConfig, tp: int) -> int:
+def multiple_for_a_rank(config: TransformerConfig, tp: int) -> int:
     """What the positions of a CP rank are a multiple of. FP8 and FP4 assert theirs of each SP rank's part."""
     if getattr(config, "fp4", None):
         return 64 * tp
@@ -64,7 +65,7 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
     if setting := cuda_graph_setting(config) or (config.tp_comm_overlap and "tp_comm_overlap"):
         raise ValueError(f"{cause}, and {setting} needs one length. Switch it off, or use data that is padded already.")
     padding = -lengths % multiple
-    padding[-1] += -(lengths + padding).sum() % (size_of(groups.cp) * _multiple_for_a_rank(config, size_of(groups.tp)))
+    padding[-1] += -(lengths + padding).sum() % (size_of(groups.cp) * multiple_for_a_rank(config, size_of(groups.tp)))
     places = torch.arange(tokens.shape[1], device=tokens.device) + (padding.cumsum(0) - padding).repeat_interleave(
         lengths
     )

@@ -13,7 +13,7 @@ from nemo_distloss.losses.batch import Batch, Field, MicroBatch
 from nemo_distloss.megatron.batch.masks import without_needless_mask
 from nemo_distloss.megatron.batch.nesting import reading_for
 from nemo_distloss.megatron.batch.packing import as_one_row
-from nemo_distloss.megatron.batch.readers import Readers, copied, from_first_rank
+from nemo_distloss.megatron.batch.readers import AllRead, Readers, copied, from_first_rank
 from nemo_distloss.megatron.batch.slicing import padded_for_cp, this_ranks_part, with_cu_seqlens_argmin
 from nemo_distloss.megatron.stacks.loops import Loop
 
@@ -73,13 +73,16 @@ class IteratorSource(BatchSource):
     Args:
         keys: Those that the loss reads. So are ``fields``.
         is_for_gpt: The batch goes to ``gpt_forward``, so it gets the changes that the loop's own step would make.
+        all_read: Every rank of every stage has the data.
     """
 
-    def __init__(self, keys: Collection[str], fields: Mapping[str, Field], is_for_gpt: bool = True) -> None:
+    def __init__(
+        self, keys: Collection[str], fields: Mapping[str, Field], is_for_gpt: bool = True, all_read: bool = False
+    ) -> None:
         self._keys = keys
         self._fields = fields
         self._is_for_gpt = is_for_gpt
-        self._readers = Readers()
+        self._readers = AllRead() if all_read else Readers()
 
     def hold(self, data_iterator: Any, core: LanguageModule, groups: Groups, loop: Loop, copy: bool = True) -> Loader:
         readers = self._readers.of(core, data_iterator, groups)

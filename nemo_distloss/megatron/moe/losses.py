@@ -69,15 +69,22 @@ class AuxiliaryLosses:
     def _default_factor(self) -> int:
         return 1 if _SCHEDULE_UNDOES_CP else size_of(self.groups.cp)
 
-    def _pool_factor(self, routing: Routing, positions: int, padding: Tensor | None) -> Tensor | int:
-        """Per-token mode divides by all the step's tokens, so there it is the pool's."""
+    def _pool_tokens(self, routing: Routing) -> Tensor:
+        return all_reduce(routing.chosen.sum() // routing.choices.shape[1], self.balance_group)
+
+    def _pool_factor(
+        self, routing: Routing, hidden: Tensor, padding: Tensor | None, packed: PackedSeqParams | None
+    ) -> Tensor | int:
+        """Per-token mode divides by all the step's tokens, so there it is the pool's.
+
+        The micro-batches of a step that was cut anew differ in size, so they weigh by their tokens in either mode.
+        """
         dp = size_of(self.groups.dp) if self.balance_over_dp else 1
+        means = getattr(packed, "mean_sizes", None)
         if not self.config.calculate_per_token_loss:
-            return dp * self._default_factor()
-        if self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1):  # where another rank may have a mask
-            tokens = routing.chosen.sum() // routing.choices.shape[1]
-            return all_reduce(tokens, self.balance_group)
-        return dp * positions
+            return (dp if means is None else self._pool_tokens(routing) / means[0]) * self._default_factor()
+        has_a_mask_somewhere = self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1)
+        return self._pool_tokens(routing) if has_a_mask_somewhere or means else dp * self._positions(hidden, packed)
 
     def _by_sequence(
         self, routing: Routing, hidden: Tensor, padding: Tensor | None, packed: PackedSeqParams | None
@@ -91,9 +98,10 @@ class AuxiliaryLosses:
 
         parts = parts / in_its_row((lengths > 0).long()).clamp(min=1)
         mean = parts.sum() / rows
+        means = getattr(packed, "mean_sizes", None)
         if not self.config.calculate_per_token_loss:
-            scaled = mean * self._default_factor()
-        elif self._counts_real_tokens(padding):
+            scaled = (mean if means is None else parts.sum() / means[1]) * self._default_factor()
+        elif self._counts_real_tokens(padding) or means:
             scaled = (parts * in_its_row(lengths)).sum()
         else:
             scaled = mean * self._positions(hidden, packed)
@@ -112,7 +120,7 @@ class AuxiliaryLosses:
         values = {"aux_loss": result.aux_loss, "z_loss": result.z_loss}
         scaled = {}
         if pooled := [name for name in values if name in weights]:
-            factor = self._pool_factor(routing, self._positions(hidden, packed), padding)
+            factor = self._pool_factor(routing, hidden, padding, packed)
             scaled = {name: factor * values[name] for name in pooled}
         if "seq_aux_loss" in weights:
             values["seq_aux_loss"], scaled["seq_aux_loss"] = self._by_sequence(routing, hidden, padding, packed)

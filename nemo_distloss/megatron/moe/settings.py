@@ -141,6 +141,19 @@ def loss_weights(config: TransformerConfig) -> dict[str, float]:
     return {name: weight for name, weight in weights.items() if weight and name != "none"}
 
 
+def routes_by_statistics(config: TransformerConfig) -> bool:
+    """Whether a token's experts depend on the other tokens of its micro-batch."""
+    kinds = set(_listed(config.moe_router_load_balancing_type))
+    by_a_loss = kinds <= {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
+    return bool(config.num_moe_experts) and (config.moe_expert_capacity_factor is not None or not by_a_loss)
+
+
+def trains_on_statistics(config: TransformerConfig) -> bool:
+    """Whether a token that is in no loss of the user's still changes the step."""
+    is_balanced = loss_weights(config) or config.moe_router_enable_expert_bias
+    return routes_by_statistics(config) or bool(config.num_moe_experts and is_balanced)
+
+
 class MegatronRouter(TopKRouter):
     """Where Megatron's routing differs from the plain router's, each method says how."""
 

@@ -47,12 +47,16 @@ def _is_fsdp(part: nn.Module) -> bool:
     return is_named_so or any(getattr(config, flag, False) for config in configs for flag in _FSDP_FLAGS)
 
 
+def is_under_fsdp(model: nn.Module) -> bool:
+    return any(map(_is_fsdp, _wrappers(model)))
+
+
 def fsdp_wrapper(model: nn.Module) -> nn.Module | None:
     """Under Megatron's FSDP or torch's, the module that holds all of its hooks. Otherwise ``None``."""
     core = language_model(model)
     weight = core.shared_embedding_or_output_weight() if core.share_embeddings_and_output_weights else None
     weights = [weight, *core.output_layer.parameters()]
-    if any(map(_is_fsdp, _wrappers(model))) or any(hasattr(each, mark) for each in weights for mark in _FSDP_MARKS):
+    if is_under_fsdp(model) or any(hasattr(each, mark) for each in weights for mark in _FSDP_MARKS):
         wrappers = (part for part in _wrappers(model) if type(part).__module__.startswith(("megatron.", "torch.")))
         return next(wrappers, core)
     return None

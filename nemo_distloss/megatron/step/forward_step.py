@@ -33,10 +33,29 @@ if TYPE_CHECKING:
     from megatron.bridge.training.state import GlobalState
 
 
-def _gpt_forward(model: nn.Module, batch: Batch) -> Any:
+def default_forward(model: nn.Module, batch: Batch) -> Any:
+    """For a GPT, or for an encoder whose batch has the ranking losses' keys."""
+    if batch.get("tokens") is None and batch.get("input_ids") is not None:
+        pooling = {} if batch.get("pooling_mask") is None else {"pooling_mask": batch["pooling_mask"]}
+        return model(batch["input_ids"], batch.get("attention_mask"), batch.get("token_type_ids"), **pooling)
     if mtp_layers_of(language_model(model)) and batch.get("loss_mask") is not None:  # Megatron takes their loss itself
         return gpt_forward(model, batch, loss_mask=batch["loss_mask"].float())
     return gpt_forward(model, batch)
+
+
+def new_context(loss: Loss, head: FusedHead, model: nn.Module, vocab_size: int | None) -> StepContext:
+    core = language_model(model)
+    check_step_settings(core.config)
+    vocab_size = settle_vocabulary(core, vocab_size)
+    return StepContext(loss, core.config, groups_of(model), vocab_size, mtp_terms_for(loss, head, model))
+
+
+def run_model(
+    head: FusedHead, forward: Callable[[nn.Module, Batch], Any], context: StepContext, model: nn.Module, batch: Batch
+) -> tuple[Any, list[Head]]:
+    """This stage's output, and the heads of its MTP layers."""
+    with head.installed(model, context.vocab_size, takes_mtp=context.mtp is not None) as mtp_heads:
+        return run_as_one_row(language_model(model), batch, partial(forward, model, batch)), mtp_heads
 
 
 class ForwardStep:
@@ -54,7 +73,8 @@ class ForwardStep:
         get_batch: Takes the data iterator, and returns the next micro-batch as a dict, on the device and
             sliced for CP. ``None`` does that for an iterator of whole dicts. Where only the first rank
             of a TP group has an iterator, it sends them to the others.
-        forward: Takes the model and a batch, and calls the one on the other. ``None`` suits ``GPTModel``.
+        forward: Takes the model and a batch, and calls the one on the other. ``None`` suits ``GPTModel``, and
+            an encoder whose batch has ``input_ids``.
     """
 
     def __init__(
@@ -81,7 +101,7 @@ class ForwardStep:
             if get_batch is None
             else UserSource(get_batch, loss.batch_fields)
         )
-        self._forward = forward or _gpt_forward
+        self._forward = forward or default_forward
         # The step that the last pipeline stage is running:
         self._step: PreparedStep | None = None
         self._watch: ScheduleWatch | None = None
@@ -119,19 +139,18 @@ class ForwardStep:
             index, batch = 0, self._source.load(data_iterator, core, context.groups, loop)
         if core.training and not getattr(core, "vp_stage", None):
             self._source.count_work(batch, loop)
-        output, mtp_heads = self._run_model(context, model, batch)
+        output, mtp_heads = run_model(self._head, self._forward, context, model, batch)
         return output, partial(self._loss_func, context, index, batch, mtp_heads, core, loop)
 
     def _new_context(self, model: nn.Module, loop: Loop) -> StepContext:
-        core = language_model(model)
         loss = self.objective.loss
-        groups = groups_of(model)
-        check_step_settings(core.config)
-        if looks_ahead(loss) and groups.pp is not None:  # the later stages are waiting inside the schedule
-            name = type(loss).__name__
-            raise ValueError(f"{name} runs each step twice, which ForwardStep cannot do under pipeline parallelism")
-        vocab_size = settle_vocabulary(core, self._head.vocab_size or loop.vocab_size)
-        return StepContext(loss, core.config, groups, vocab_size, mtp_terms_for(loss, self._head, model))
+        context = new_context(loss, self._head, model, self._head.vocab_size or loop.vocab_size)
+        if looks_ahead(loss) and context.groups.pp is not None:  # the later stages are waiting inside the schedule
+            raise ValueError(
+                f"{type(loss).__name__} runs each step twice, which ForwardStep cannot do under pipeline parallelism. "
+                "Use forward_backward."
+            )
+        return context
 
     def _running_step(self, data_iterator: Any, model: nn.Module, loop: Loop) -> PreparedStep:
         """The step that this micro-batch belongs to. The first one prepares it."""
@@ -151,14 +170,10 @@ class ForwardStep:
 
         def run_ahead(look: Callable[[Batch, Any], None]) -> None:
             for batch in (load() for load in loaders):
-                look(batch, self._run_model(context, model, batch)[0])
+                look(batch, run_model(self._head, self._forward, context, model, batch)[0])
 
-        options = {"counts_rows": self._head.skips_rows, "are_final": self._forward is _gpt_forward}
+        options = {"counts_rows": self._head.skips_rows, "are_final": self._forward is default_forward}
         return prepare_step(context, loaders, run_ahead, trains=core.training, **options)
-
-    def _run_model(self, context: StepContext, model: nn.Module, batch: Batch) -> tuple[Any, list[Head]]:
-        with self._head.installed(model, context.vocab_size, takes_mtp=context.mtp is not None) as mtp_heads:
-            return run_as_one_row(language_model(model), batch, partial(self._forward, model, batch)), mtp_heads
 
     def _loss_func(
         self,

@@ -1,6 +1,6 @@
 """Runs a parallel model over micro-batches without training it, and returns something for each of their tokens."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
@@ -10,29 +10,35 @@ from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from torch import Tensor, nn
 
 from nemo_distloss._checks import check_positive
-from nemo_distloss.distributed.collectives import all_gather, all_reduce, from_last_rank
-from nemo_distloss.distributed.groups import size_of
+from nemo_distloss.distributed.collectives import all_gather, all_reduce, exchange_objects, from_last_rank
+from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.losses.averaging import counted_only
-from nemo_distloss.losses.batch import Batch, Field, MicroBatch, required
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch, describes_packing, required
 from nemo_distloss.losses.tokens.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.batch.forward import gpt_forward
-from nemo_distloss.megatron.batch.nesting import check_may_run
+from nemo_distloss.megatron.batch.packer import Packer
 from nemo_distloss.megatron.batch.packing import run_as_one_row
-from nemo_distloss.megatron.batch.readers import copied
 from nemo_distloss.megatron.batch.source import IteratorSource
 from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.moe.layer import MegatronMoe, moe_layers_of
 from nemo_distloss.megatron.stacks.loops import Loop
 from nemo_distloss.megatron.stacks.model import groups_of, language_model
-from nemo_distloss.megatron.stacks.settings import check_step_settings
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
 from nemo_distloss.megatron.step.context import mtp_terms_for
-from nemo_distloss.megatron.step.runner import run_inference
+from nemo_distloss.megatron.step.needs import needs_of_inference
+from nemo_distloss.megatron.step.recut import on_the_host, recut
+from nemo_distloss.megatron.step.runner import chunks_of, listed, run_inference, shape_for_schedule
 from nemo_distloss.moe.router import Routing
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.head.fused import FusedLogits
 
 _PLACE = "place_in_micro_batch"  # which goes with each token, however the batch is joined, padded and cut
+_ORIGIN = "place_in_step"  # times DP, plus the DP rank that the token was given to
+#: What log-probs depend on, beside the keys that describe packing.
+_FOR_LOG_PROBS = (
+    *("tokens", "position_ids", "attention_mask", "packed_seq_params", "padding_mask", "routed_experts"),
+    *("labels", "loss_mask", "support_ids"),
+)
 
 
 def _in_order(values: Tensor, batch: Batch) -> Tensor:
@@ -44,15 +50,6 @@ def _in_order(values: Tensor, batch: Batch) -> Tensor:
     return values.cpu()[places.argsort()[padding:]]
 
 
-def _chunks_of(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
-    chunks = list(model) if isinstance(model, Iterable) else [model]
-    if not chunks or any(language_model(chunk) is None for chunk in chunks):
-        raise TypeError("model must be, or wrap, a Megatron language model, or be a list of its virtual stages")
-    check_may_run(chunks[0])
-    check_step_settings(language_model(chunks[0]).config)
-    return chunks
-
-
 def _for_each_token(
     chunks: Sequence[nn.Module],
     batches: Iterable[Batch],
@@ -62,18 +59,13 @@ def _for_each_token(
     around_forward: Callable[[nn.Module, Batch], AbstractContextManager[None]] = lambda *_: nullcontext(),
 ) -> list[Tensor]:
     """Take each batch to the model as training does, and put each token's ``result`` back in the batch's order."""
-    if isinstance(batches, Mapping):
-        raise TypeError("micro_batches must be a list of batches, got one batch: pass [batch]")
-    if not isinstance(batches, Sequence):
-        batches = [copied(MicroBatch(batch)) for batch in batches]
+    batches = listed(batches)
     labels = [required(batch, "labels") for batch in batches]
     if not batches:
         return []
     groups = groups_of(chunks[0])
-    shapes = {(len(like), like.shape[1]) for like in labels}
-    if len(shapes) > 1 and groups.pp is not None and not language_model(chunks[0]).config.variable_seq_lengths:
-        raise ValueError(f"under pipeline parallelism, micro-batches of {sorted(shapes)} need variable_seq_lengths")
-    source = IteratorSource((), {_PLACE: Field("token", padding=-1)})
+    shape = shape_for_schedule(chunks[0], batches)
+    source = IteratorSource((), {_PLACE: Field("token", padding=-1)}, all_read=True)
 
     def forward(remaining: Iterator[Batch], chunk: nn.Module) -> tuple[Batch, Any]:
         core = language_model(chunk)
@@ -86,9 +78,41 @@ def _for_each_token(
         {**batch, _PLACE: torch.arange(like.numel(), device=like.device).view(like.shape)}
         for batch, like in zip(batches, labels, strict=True)
     ]
-    found = run_inference(chunks, placed, max(shapes), forward, lambda batch, out: _in_order(result(batch, out), batch))
+    found = run_inference(chunks, placed, shape, forward, lambda batch, out: _in_order(result(batch, out), batch))
     found = from_last_rank(found, groups.pp)
     return [values.unflatten(0, like.shape).to(like.device) for values, like in zip(found, labels, strict=True)]
+
+
+def _with_max_tokens(
+    chunks: Sequence[nn.Module],
+    batches: Sequence[Batch],
+    max_tokens: int,
+    run: Callable[[Sequence[Batch]], list[Tensor]],
+) -> list[Tensor]:
+    """``run`` on a new cut of the step, with each token's number sent back to where it was given. The others are 0."""
+    packer = Packer(chunks, {_ORIGIN: Field("token", padding=-1)}, max_tokens)
+    group = packer.groups.dp
+    ranks = size_of(group)
+    labels = [required(batch, "labels") for batch in batches]
+    sizes = [like.numel() for like in labels]
+    origins = (torch.arange(sum(sizes)) * ranks + rank_in(group)).split(sizes)
+    given = []
+    for batch, like, origin in zip(batches, labels, origins, strict=True):
+        read = {key: value for key, value in batch.items() if key in _FOR_LOG_PROBS or describes_packing(key)}
+        given.append(on_the_host(read | {_ORIGIN: origin.view(like.shape)}, packer))
+    if (step := recut(given, partial(needs_of_inference, packer.config), 1, packer)) is None:
+        return [torch.zeros_like(like, dtype=torch.float32) for like in labels]
+    values = torch.cat(run(step.micro_batches), dim=1)[0]
+    origin = torch.cat([batch[_ORIGIN] for batch in step.micro_batches], dim=1)[0]
+    owners = [(origin >= 0) & (origin % ranks == rank) for rank in range(ranks)]
+    sent = [(origin[is_its] // ranks, values[is_its]) for is_its in owners]
+    results = values.new_zeros(sum(sizes))
+    for places, found in exchange_objects(sent, group, torch.cuda.current_device()):
+        results[places] = found
+    return [
+        part.view(like.shape).to(like.device, copy=True)
+        for part, like in zip(results.split(sizes), labels, strict=True)
+    ]
 
 
 def model_log_probs(
@@ -96,6 +120,7 @@ def model_log_probs(
     micro_batches: Iterable[Batch],
     *,
     temperature: float = 1.0,
+    max_tokens: int | None = None,
     vocab_size: int | None = None,
     fused_head: bool | Literal["auto"] = "auto",
 ) -> list[Tensor]:
@@ -103,11 +128,14 @@ def model_log_probs(
 
     Each result has the labels' shape, order and device, and is whole on every TP, CP and PP rank. It is 0 where the
     label is -100 or ``loss_mask`` is 0. The model runs in evaluation mode and without gradients, and is left as it was.
+    If a batch has ``support_ids``, its log-probs are over those.
 
     Args:
         model: What Megatron's schedule takes: this stage, or a list of its virtual stages.
         micro_batches: This DP rank's, whole, as ``ForwardStep`` takes them. Every rank of a replica passes them.
         temperature: That of the ``PolicyLoss``.
+        max_tokens: Runs each sequence only up to its last unmasked token, packed and shared out over DP as in
+            ``forward_backward``. Every DP rank must then make the call.
         vocab_size: As ``ForwardStep`` takes it, and the same as that of the step which trains this model.
         fused_head: As ``ForwardStep`` takes it.
     """
@@ -116,12 +144,15 @@ def model_log_probs(
     def log_probs(batch: Batch, head: Head) -> Tensor:
         mask = batch.get("loss_mask")
         labels = batch["labels"] if mask is None else counted_only(batch, mask)
-        return head.token_log_probs(labels, temperature=temperature).log_probs
+        return head.token_log_probs(labels, temperature=temperature, support=batch.get("support_ids")).log_probs
 
     head = FusedHead(vocab_size, fused_head)
-    chunks = _chunks_of(model)
+    chunks = chunks_of(model)
     vocab_size = settle_vocabulary(language_model(chunks[-1]), vocab_size)
-    return _for_each_token(chunks, micro_batches, log_probs, head, vocab_size)
+    run = partial(_for_each_token, chunks, result=log_probs, head=head, vocab_size=vocab_size)
+    return (
+        run(micro_batches) if max_tokens is None else _with_max_tokens(chunks, listed(micro_batches), max_tokens, run)
+    )
 
 
 def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: Iterable[Batch]) -> list[Tensor]:
@@ -138,7 +169,7 @@ def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: I
             raise ValueError("the output layer has a bias, so its weight and these states would not give the logits")
         return all_gather(head.hidden, head.shard.group, dim=1) if source.sequence_parallel else head.hidden
 
-    return _for_each_token(_chunks_of(model), micro_batches, hidden_states, FusedHead())
+    return _for_each_token(chunks_of(model), micro_batches, hidden_states, FusedHead())
 
 
 @contextmanager
@@ -170,7 +201,7 @@ def model_routed_experts(model: nn.Module | Sequence[nn.Module], micro_batches: 
     Put one in its batch as ``routed_experts``, and the model replays it. Dense layers and padding have zeros. The rest
     is as in ``model_log_probs``.
     """
-    chunks = _chunks_of(model)
+    chunks = chunks_of(model)
     by_stage: dict[nn.Module, list[Tensor]] = {}
     record = partial(_recording_experts, by_stage)
     places = _for_each_token(chunks, micro_batches, lambda batch, _: batch[_PLACE], FusedHead(), around_forward=record)

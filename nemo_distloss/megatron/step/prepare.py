@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -15,7 +16,8 @@ from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.losses.averaging import token_weights
 from nemo_distloss.losses.batch import Batch, MicroBatch
-from nemo_distloss.losses.loss import HeadUse, LooksAhead, declared_head_use, looks_ahead
+from nemo_distloss.losses.loss import HeadUse, LooksAhead, Loss, declared_head_use, looks_ahead
+from nemo_distloss.losses.sequences import positions_held
 from nemo_distloss.megatron.batch.source import Loader, PartlyLoaded
 from nemo_distloss.megatron.step.context import FOR_THE_MODEL, StepContext, StepCounts
 from nemo_distloss.megatron.step.scaling import grad_scale, schedule_factors
@@ -54,21 +56,27 @@ def _check_megatrons_mtp_mean(context: StepContext, tokens: Tensor, total: Tenso
     check_values(is_even | (not context.config.mtp_loss_scaling_factor), rule, tokens.tolist)
 
 
-def count_step(context: StepContext, batches: Iterable[Batch], are_final: bool = False) -> StepContext:
-    """The context with the counts of these micro-batches. It takes one all-reduce over DP and CP."""
+def count_step(
+    context: StepContext, batches: Iterable[Batch], are_final: bool = False, left_out: Batch | None = None
+) -> StepContext:
+    """The context with the counts of these micro-batches. It takes one all-reduce over DP and CP.
+
+    ``left_out`` has sequences that do not run, and that still count in every term.
+    """
     rows: list[Tensor] = []
     terms: list[str] = []
-    for batch in batches:
+    for batch in chain(batches, [] if left_out is None else [left_out]):
         tokens = context.token_count(batch)
         counts = context.counts_of(batch, tokens.device)
         if rows and list(counts) != terms:
             raise ValueError(f"counts must name the same terms for every batch, got {terms} and {list(counts)}")
         terms = list(counts)
-        rows.append(torch.stack([*counts.values(), tokens]))
+        rows.append(torch.stack([*counts.values(), torch.zeros_like(tokens) if batch is left_out else tokens]))
+    of_left_out = None if left_out is None else rows.pop()
     table = torch.stack(rows)
     ours = table.sum(0)
     group = context.groups.dp_cp
-    everyone = all_reduce(ours, group)
+    everyone = all_reduce(ours if of_left_out is None else ours + of_left_out, group)
     totals = everyone[:-1]
     tokens = everyone[-1]
     _check_megatrons_mtp_mean(context, table[:, -1], tokens)
@@ -94,26 +102,45 @@ def _unmasked_rows(use: HeadUse, batch: MicroBatch) -> Tensor:
     return use.weights(on_host if use.weights is token_weights and are_there else batch).count_nonzero()
 
 
+def _trained_rows(use: HeadUse, loss: Loss, batch: MicroBatch, is_final: bool) -> Tensor | None:
+    """From the whole batch if this is its slice, because that is usually on the host."""
+    if use.trained is None:
+        return None
+    whole = batch.whole
+    if not (is_final and isinstance(whole, MicroBatch)):
+        mask = use.trained(loss, batch)
+    elif (mask := use.trained(loss, whole.without_cp())) is not None and batch.groups.cp is not None:
+        mask = mask[:, positions_held(whole, len(mask), mask.shape[1], mask.device)]
+    return None if mask is None else mask.count_nonzero()
+
+
 def _count_with_hints(
-    context: StepContext, loaders: Sequence[Loader], uses: Sequence[HeadUse | None], counts_rows: bool, are_final: bool
+    context: StepContext,
+    loaders: Sequence[Loader],
+    left_out: Loader | None,
+    uses: Sequence[HeadUse | None],
+    counts_rows: bool,
+    are_final: bool,
 ) -> StepContext:
-    """The heads' unmasked rows are counted in the same pass, so the step has at most one host sync for them."""
-    found: list[Tensor] = []
+    """The heads' rows are counted in the same pass, so the step has at most one host sync for them."""
+    found: list[Tensor | None] = []  # for each micro-batch and head, its unmasked rows and its trained rows
     unread = FOR_THE_MODEL - {*context.loss.batch_keys, *context.loss.batch_fields}
 
     def batches() -> Iterator[MicroBatch]:
         for load in loaders:
             yield (batch := PartlyLoaded(load, unread))
-            found.extend(_unmasked_rows(use, batch) for use in uses if use and counts_rows)
+            for use in uses:
+                if use and counts_rows:
+                    found.extend([_unmasked_rows(use, batch), _trained_rows(use, context.loss, batch, are_final)])
+                else:
+                    found.extend([None, None])
 
-    context = count_step(context, batches(), are_final)
-    on_device = [count for count in found if not count.is_cpu]
+    context = count_step(context, batches(), are_final, left_out and PartlyLoaded(left_out, unread))
+    on_device = [count for count in found if count is not None and not count.is_cpu]
     read = iter(torch.stack(on_device).tolist() if on_device else ())
-    rows = (int(count) if count.is_cpu else next(read) for count in found)
+    rows = (None if count is None else int(count) if count.is_cpu else next(read) for count in found)
     scales = [grad_scale(context, use.term) if use and use.term else None for use in uses]
-    pairs = list(zip(uses, scales, strict=True))
-    hints = [[HeadHint(next(rows, None) if use else None, scale) for use, scale in pairs] for _ in loaders]
-    return replace(context, hints=hints)
+    return replace(context, hints=[[HeadHint(next(rows), scale, next(rows)) for scale in scales] for _ in loaders])
 
 
 @contextmanager
@@ -151,6 +178,7 @@ def prepare_step(
     counts_rows: bool,
     gives_hints: bool = True,
     are_final: bool = False,
+    left_out: Loader | None = None,
 ) -> PreparedStep:
     """Count the step and look ahead. Only the last pipeline stage has any ``loaders``.
 
@@ -158,8 +186,9 @@ def prepare_step(
         counts_rows: The fused head skips masked rows, so it needs their number.
         gives_hints: False if code of the user's may change a batch on its way to the loss, or the loss on its way back.
         are_final: Nothing can change a batch between its loader and the loss.
+        left_out: Sequences that count, and do not run.
     """
     if trains and loaders:
         uses = [declared_head_use(context.loss), *(context.mtp.head_uses if context.mtp else ())]
-        context = _count_with_hints(context, loaders, uses if gives_hints else (), counts_rows, are_final)
+        context = _count_with_hints(context, loaders, left_out, uses if gives_hints else (), counts_rows, are_final)
     return PreparedStep(context, deque(loaders), deque(_look_ahead(context, run_ahead)))

@@ -1,7 +1,6 @@
-"""Runs micro-batches through Megatron's pipeline schedule without training the model."""
+"""Runs micro-batches that every rank holds through Megatron's pipeline schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,30 +8,72 @@ from megatron.core import parallel_state, pipeline_parallel
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor, nn
 
-from nemo_distloss.losses.batch import Batch
-from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.megatron.batch.nesting import check_may_run
+from nemo_distloss.megatron.batch.readers import copied
+from nemo_distloss.megatron.batch.slicing import tokens_of
+from nemo_distloss.megatron.stacks.model import groups_of, language_model
+from nemo_distloss.megatron.stacks.settings import check_step_settings
 
 
-@contextmanager
-def _evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
-    modes = {module: module.training for chunk in chunks for module in chunk.modules()}
-    for chunk in chunks:
-        chunk.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def chunks_of(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    """This rank's virtual stages, once they are known to be able to run."""
+    chunks = list(model) if isinstance(model, Iterable) else [model]
+    if not chunks or any(language_model(chunk) is None for chunk in chunks):
+        raise TypeError("model must be, or wrap, a Megatron language model, or be a list of its virtual stages")
+    check_may_run(chunks[0])
+    check_step_settings(language_model(chunks[0]).config)
+    return chunks
 
 
-def run_inference(
+def listed(batches: Iterable[Batch]) -> Sequence[Batch]:
+    if isinstance(batches, Mapping):
+        raise TypeError("micro_batches must be a list of batches, got one batch: pass [batch]")
+    return batches if isinstance(batches, Sequence) else [copied(MicroBatch(batch)) for batch in batches]
+
+
+def shape_for_schedule(model: nn.Module, batches: Sequence[Batch]) -> tuple[int, int]:
+    """The rows and positions of a micro-batch, which the pipeline stages expect of each other."""
+    shapes = {(len(tokens), tokens.shape[1]) for tokens in map(tokens_of, batches)}
+    if len(shapes) > 1 and groups_of(model).pp is not None and not language_model(model).config.variable_seq_lengths:
+        raise ValueError(f"under pipeline parallelism, micro-batches of {sorted(shapes)} need variable_seq_lengths")
+    return max(shapes)
+
+
+def run_schedule(
+    chunks: Sequence[nn.Module],
+    batches: Sequence[Batch],
+    shape: tuple[int, int],
+    forward_step: Callable[[Iterator[Batch], nn.Module], tuple[Any, Callable[[Any], object]]],
+    forward_only: bool,
+) -> list[Any]:
+    """On the last pipeline stage, what the loss function reports for each micro-batch. The others get nothing."""
+    sizes: dict[str, Any] = {}
+    groups: dict[str, Any] = {}
+    if not parallel_state.model_parallel_is_initialized():  # the model has groups of its own
+        core = language_model(chunks[0])
+        sizes = {"pp_size": core.pg_collection.pp.size(), "vp_size": len(chunks) if len(chunks) > 1 else None}
+        groups = {"pg_collection": core.pg_collection}
+        groups["p2p_communicator"] = P2PCommunicator(core.pg_collection.pp, core.config)
+    return pipeline_parallel.get_forward_backward_func(**sizes)(
+        forward_step_func=forward_step,
+        data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
+        model=list(chunks) if len(chunks) > 1 else chunks[0],
+        num_microbatches=len(batches),
+        seq_length=shape[1],
+        micro_batch_size=shape[0],
+        forward_only=forward_only,
+        **groups,
+    )
+
+
+def run_forward(
     chunks: Sequence[nn.Module],
     batches: Sequence[Batch],
     shape: tuple[int, int],
     forward: Callable[[Iterator[Batch], nn.Module], tuple[Batch, Any]],
-    collect: Callable[[Batch, Any], Tensor],
-) -> list[Tensor]:
+    collect: Callable[[Batch, Any], Any],
+) -> list[Any]:
     """On the last pipeline stage, ``collect(batch, output)`` for each micro-batch. The other stages get nothing.
 
     Args:
@@ -44,26 +85,28 @@ def run_inference(
     def forward_step(remaining: Iterator[Batch], chunk: nn.Module) -> tuple[Any, Callable[[Any], object]]:
         batch, output = forward(remaining, chunk)
 
-        def loss_func(output: Any) -> tuple[Tensor, Tensor]:
+        def loss_func(output: Any) -> tuple[Tensor, Any]:
             return torch.zeros((), device=torch.cuda.current_device()), collect(batch, output)
 
         return output, loss_func
 
-    sizes: dict[str, Any] = {}
-    groups: dict[str, Any] = {}
-    if not parallel_state.model_parallel_is_initialized():  # the model has groups of its own
-        core = language_model(chunks[0])
-        sizes = {"pp_size": core.pg_collection.pp.size(), "vp_size": len(chunks) if len(chunks) > 1 else None}
-        groups = {"pg_collection": core.pg_collection}
-        groups["p2p_communicator"] = P2PCommunicator(core.pg_collection.pp, core.config)
-    with _evaluating(chunks):
-        return pipeline_parallel.get_forward_backward_func(**sizes)(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in chunks] if len(chunks) > 1 else iter(batches),
-            model=list(chunks) if len(chunks) > 1 else chunks[0],
-            num_microbatches=len(batches),
-            seq_length=shape[1],
-            micro_batch_size=shape[0],
-            forward_only=True,
-            **groups,
-        )
+    with torch.no_grad():
+        return run_schedule(chunks, batches, shape, forward_step, forward_only=True)
+
+
+def run_inference(
+    chunks: Sequence[nn.Module],
+    batches: Sequence[Batch],
+    shape: tuple[int, int],
+    forward: Callable[[Iterator[Batch], nn.Module], tuple[Batch, Any]],
+    collect: Callable[[Batch, Any], Tensor],
+) -> list[Tensor]:
+    """``run_forward`` in evaluation mode."""
+    modes = {module: module.training for chunk in chunks for module in chunk.modules()}
+    for chunk in chunks:
+        chunk.eval()
+    try:
+        return run_forward(chunks, batches, shape, forward, collect)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode

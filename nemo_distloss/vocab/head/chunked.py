@@ -3,12 +3,15 @@
 A token's loss depends on that token alone, so a chunk's gradients can be made during forward, while its
 logits exist. All that they lack is the gradient scale, which is the gradient that the sum gets in backward.
 Backward multiplies them by it. If the scale is known beforehand, forward adds to the trainer's buffer directly.
+
+The rows that are known to get no gradient come last, and their chunks take one GEMM. Finding the others that have none
+is a host sync. So a CPU looks for them in every chunk, and a GPU only in the last that is trained.
 """
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +21,8 @@ from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.head.hidden import HiddenGrad
 from nemo_distloss.vocab.head.projection import Gradients
-from nemo_distloss.vocab.head.schedules import HeadCall, Inputs, input_grads, new_weight_grad, past_the_sink
+from nemo_distloss.vocab.head.schedules import HeadCall, Inputs, input_grads, needed_past_the_sink, new_weight_grad
+from nemo_distloss.vocab.head.skipping import check_no_gradient, rows_with_gradient
 from nemo_distloss.vocab.ops.row_op import Fields, join_fields, map_fields
 from nemo_distloss.vocab.tiles import spans
 
@@ -40,7 +44,10 @@ def sum_in_chunks(
     call: HeadCall, inputs: Inputs, formula: SumFormula, per_token: Sequence[Tensor], known_scale: Tensor | None
 ) -> tuple[Tensor, Fields]:
     """The formula's sum over ``call.rows``, and their results. ``known_scale`` needs a sink of at least fp32."""
-    chunks = spans(len(call.rows), call.plan.chunk_rows)
+    trained = call.rows.trained
+    chunks = spans(trained, call.plan.chunk_rows)
+    if call.rows.untrained:
+        chunks += [slice(trained + s.start, trained + s.stop) for s in spans(call.rows.untrained, call.plan.chunk_rows)]
     pieces = [values.split([span.stop - span.start for span in chunks]) for values in per_token]
     runner = _ChunkRunner(call, inputs, formula, known_scale)
     with nullcontext() if known_scale is None or call.sink is None else call.sink.adding_ahead():
@@ -51,6 +58,17 @@ def sum_in_chunks(
     sums, factors, fields = zip(*results, strict=True)
     loss = _HandOver.apply(*inputs, torch.stack(sums).sum(), runner.hidden, torch.cat(factors), call, runner.early)
     return loss, join_fields(fields)
+
+
+class _Chunk(NamedTuple):
+    """The rows of one chunk that backward multiplies. They are ``span`` of the rows of ``call``."""
+
+    call: HeadCall
+    span: slice
+    hidden: Tensor
+    factors: Tensor
+    is_first: bool
+    is_last: bool  # of those that are trained
 
 
 class _ChunkRunner:
@@ -74,29 +92,47 @@ class _ChunkRunner:
         saved, fields = op.forward(self.projection.linear.logits(hidden, self.logits), span)
         total, upstream = _differentiate(self.formula, fields, per_token)
         factors = op.factors(saved, span, upstream)
-        if self.early.known_scale is not None:
-            self._backward(hidden, span, op.scaled(factors, self.early.known_scale))
-        elif self.call.dtype == torch.float16:
-            self._backward_without_underflow(hidden, span, factors)
+        if span.stop > self.call.rows.trained:
+            check_no_gradient(op, factors)
         else:
-            self._backward(hidden, span, factors)
+            self._train(self._with_gradient(span, hidden, factors))
         return total, factors, fields
 
-    def _backward(self, hidden: Tensor, span: slice, factors: Tensor, hidden_divisor: Tensor | None = None) -> None:
-        early = self.early
-        part = None if self.hidden_grad is None else self.hidden_grad.new_part(span, hidden_divisor)
-        grads = Gradients(part, early.weight, early.bias, add_to_weight=early.known_scale is not None or span.start > 0)
-        self.projection.backward(hidden, self.call.grad_writer(factors, span.start), grads, self.logits)
+    def _with_gradient(self, span: slice, hidden: Tensor, factors: Tensor) -> _Chunk:
+        call = self.call
+        is_last = span.stop == call.rows.trained
+        looks = call.finds_zeros and (hidden.is_cpu or is_last)
+        places = rows_with_gradient(call.op, factors, self.logits) if looks else None
+        if places is None:
+            return _Chunk(call, span, hidden, factors, is_first=span.start == 0, is_last=is_last)
+        part = call.part(span.start + places)
+        return _Chunk(part, slice(0, len(places)), hidden[places], factors[places], span.start == 0, is_last)
 
-    def _backward_without_underflow(self, hidden: Tensor, span: slice, factors: Tensor) -> None:
+    def _train(self, chunk: _Chunk) -> None:
+        if self.early.known_scale is not None:
+            self._backward(chunk, self.call.op.scaled(chunk.factors, self.early.known_scale))
+        elif self.call.dtype == torch.float16:
+            self._backward_without_underflow(chunk)
+        else:
+            self._backward(chunk, chunk.factors)
+
+    def _backward(self, chunk: _Chunk, factors: Tensor, hidden_divisor: Tensor | None = None) -> None:
+        early = self.early
+        part = None
+        if self.hidden_grad is not None:
+            part = self.hidden_grad.new_part(chunk.call.rows.places(chunk.span), chunk.is_last, hidden_divisor)
+        grads = Gradients(part, early.weight, early.bias, early.known_scale is not None or not chunk.is_first)
+        self.projection.backward(chunk.hidden, chunk.call.grad_writer(factors, chunk.span.start), grads, self.logits)
+
+    def _backward_without_underflow(self, chunk: _Chunk) -> None:
         """The loss scale arrives only in backward. So each chunk gets one of its own, which is undone in fp32."""
-        bounds = self.call.op.grad_bounds(factors)
+        bounds = self.call.op.grad_bounds(chunk.factors)
         largest = bounds.max() if len(bounds) else bounds.new_ones(())
         scale = (_FP16_PEAK / largest).log2().floor().clamp(-64, 64).exp2()  # a power of two loses no digit
-        for total in (self.early.weight if span.start > 0 else None, self.early.bias):
+        for total in (None if chunk.is_first else self.early.weight, self.early.bias):
             if total is not None:
                 total.mul_(scale)
-        self._backward(hidden, span, self.call.op.scaled(factors, scale), hidden_divisor=scale)
+        self._backward(chunk, self.call.op.scaled(chunk.factors, scale), hidden_divisor=scale)
         for total in (self.early.weight, self.early.bias):
             if total is not None:
                 total.div_(scale)
@@ -106,7 +142,7 @@ def _new_hidden_grad(call: HeadCall, hidden: Tensor, known_scale: Tensor | None)
     # An fp16 gradient would underflow while it lacks the loss scale.
     waits_for_scale = known_scale is None and hidden.dtype == torch.float16
     dtype = stat_dtype(call.dtype) if waits_for_scale or hidden.dtype != call.dtype else call.dtype
-    return HiddenGrad(call.layout, call.rows, hidden, dtype)
+    return HiddenGrad(call.layout, len(hidden), hidden, dtype, has_gaps=call.finds_zeros or call.rows.index is not None)
 
 
 def _new_gradients(call: HeadCall, inputs: Inputs, known_scale: Tensor | None) -> _EarlyGradients:
@@ -167,8 +203,8 @@ class _HandOver(torch.autograd.Function):
             rows = inputs._replace(hidden=call.rows.read(inputs.hidden, call.dtype))
             return input_grads(call, rows, needed, call.op.scaled(factors, scale), None)
 
-        if aside := past_the_sink(call, ctx.needs_input_grad):  # the early gradients wait for the pass that trains
-            return *recomputed(*aside, scale), scale, None, None, None, None
+        if past := needed_past_the_sink(call.sink, ctx.needs_input_grad):  # the early gradients wait for a later pass
+            return *recomputed(replace(call, sink=None), past, scale), scale, None, None, None, None
         early = ctx.early
         ctx.early = None
         was_added = call.sink is not None and call.sink.reach_backward()

@@ -13,10 +13,11 @@ from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head.chunked import sum_in_chunks
+from nemo_distloss.vocab.head.columns import logits_at
 from nemo_distloss.vocab.head.hidden import HiddenLayout
 from nemo_distloss.vocab.head.plan import HeadOptions, Plan, Workload, make_plan
 from nemo_distloss.vocab.head.schedules import GradientSink, HeadCall, Inputs, run_on_hidden
-from nemo_distloss.vocab.head.source import HeadHint, LogitSource
+from nemo_distloss.vocab.head.source import HeadHint, LogitSource, Trained
 from nemo_distloss.vocab.ops.row_op import AtLabels, Fields, Request, map_fields
 from nemo_distloss.vocab.ops.rows import Rows, TokenOrder, TokenRows
 from nemo_distloss.vocab.ops.teacher import FusedTeacher, Teacher
@@ -63,6 +64,7 @@ class FusedLogits(LogitSource):
         self.softcap = softcap
         self.unfused = unfused
         self.hint = HeadHint()
+        self.trained = Trained()
         self.shard = Shard.of(vocab, len(weight))
         group = self.shard.group if sequence_parallel or not partial_hidden_grad else None
         self.layout = HiddenLayout(group, sequence_parallel and group is not None, hidden.dtype)
@@ -85,8 +87,20 @@ class FusedLogits(LogitSource):
         hinted.hint = hint
         return hinted
 
+    def trained_at(self, mask: Tensor | None, everywhere: bool) -> LogitSource:
+        told = copy.copy(self)
+        told.trained = Trained(self.trained.mask if mask is None else mask, everywhere)
+        return told
+
     def _inputs(self) -> Inputs:
         return Inputs(self.order.flatten(self.hidden), self.weight, self.bias)
+
+    def _sink(self) -> GradientSink | None:
+        return self.new_sink() if self.new_sink and torch.is_grad_enabled() and self.weight.requires_grad else None
+
+    @not_compiled
+    def at_columns(self, columns: Tensor) -> Tensor:
+        return self.order.unflatten(logits_at(self._inputs(), self.order.flatten(columns), self.layout, self._sink()))
 
     @torch.no_grad()
     def as_teacher(self, order: TokenOrder, rows: Rows, valid: int) -> Teacher:
@@ -101,15 +115,21 @@ class FusedLogits(LogitSource):
             return None
         return self.hint.grad_scale
 
+    def _rows(self, labels: Tensor, is_trained: bool) -> Rows:
+        if not self.options.skip_ignored:
+            return Rows.every(labels)
+        if self.trained.mask is None or not is_trained:
+            return Rows.unmasked(labels, self.hint.rows)
+        return Rows.trained_first(labels, self.order.flatten(self.trained.mask), self.hint.rows, self.hint.trained_rows)
+
     def _prepare(self, labels: Tensor, request: Request, is_sum: bool) -> HeadCall:
-        labels = self.order.flatten(labels)
-        rows = Rows.unmasked(labels, self.hint.rows) if self.options.skip_ignored else Rows.every(labels)
+        factors = self.hidden, self.weight, self.bias
+        is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in factors)
+        rows = self._rows(self.order.flatten(labels), is_trained)
         op = request(self.order, rows)
-        trained = [x is not None and x.requires_grad for x in (self.hidden, self.weight, self.bias)]
-        trains_weight = torch.is_grad_enabled() and self.weight.requires_grad
-        sink = self.new_sink() if self.new_sink and trains_weight else None
+        sink = self._sink()
         if sink is None:
-            copies_weight_grad = trains_weight and self.weight.dtype != self.dtype
+            copies_weight_grad = is_trained and self.weight.requires_grad and self.weight.dtype != self.dtype
         else:
             copies_weight_grad = not is_sum or self._known_scale(sink) is None
         work = Workload(
@@ -120,7 +140,7 @@ class FusedLogits(LogitSource):
             dtype=self.gemm_dtype,
             logit_dtype=self.logit_dtype,
             device=self.device,
-            is_trained=torch.is_grad_enabled() and any(trained),
+            is_trained=is_trained,
             is_sum=is_sum,
             copies_weight_grad=copies_weight_grad,
             needs_whole_rows=not isinstance(op, AtLabels),
@@ -129,7 +149,8 @@ class FusedLogits(LogitSource):
         plan = make_plan(work, self.options)
         if self.report and work.is_trained and work.rows:
             self.report(plan)
-        return HeadCall(op, rows, self.layout, plan, self.gemm_dtype, self.logit_dtype, sink)
+        finds_zeros = self.options.skip_ignored and not self.trained.everywhere
+        return HeadCall(op, rows, self.layout, plan, self.gemm_dtype, self.logit_dtype, sink, finds_zeros)
 
     def _spread(self, call: HeadCall, fields: Fields) -> Fields:
         return map_fields(lambda field: self.order.unflatten(call.rows.spread(field)), fields)

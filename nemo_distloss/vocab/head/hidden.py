@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_distloss.distributed.collectives import all_gather, start_sum
-from nemo_distloss.vocab.ops.rows import Rows
+from nemo_distloss.vocab.ops.rows import Places
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,35 @@ class HiddenLayout:
 
 
 class HiddenPart(NamedTuple):
-    """The gradient of a span of rows."""
+    """The gradient of some rows."""
 
     memory: Tensor  # which the GEMMs overwrite
     store: Callable[[], None]  # to be called once they have
 
 
 class HiddenGrad:
-    """The gradient of all N rows, which the GEMMs write a span of ``rows`` at a time, and in order."""
+    """The gradient of all N rows, which the GEMMs write some rows at a time. With ``has_gaps``, the others are 0."""
 
-    def __init__(self, layout: HiddenLayout, rows: Rows, like: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, layout: HiddenLayout, rows: int, like: Tensor, dtype: torch.dtype, has_gaps: bool) -> None:
         self._layout = layout
-        self._rows = rows
-        new = like.new_empty if rows.index is None else like.new_zeros
-        self._whole = new(rows.total, like.shape[1], dtype=dtype)
+        new = like.new_zeros if has_gaps else like.new_empty
+        self._whole = new(rows, like.shape[1], dtype=dtype)
         self._wait: Callable[[], Tensor] | None = None
 
-    def new_part(self, span: slice, divisor: Tensor | None = None) -> HiddenPart:
-        """``divisor`` undoes a scale that the GEMMs' factors have."""
-        if self._rows.index is None:
-            memory = self._whole[span]
+    def new_part(self, places: Places, is_last: bool = True, divisor: Tensor | None = None) -> HiddenPart:
+        """The last part starts the sum over the ranks. ``divisor`` undoes a scale that the GEMMs' factors have."""
+        if isinstance(places, slice):
+            memory = self._whole[places]
         else:
-            memory = self._whole.new_empty(span.stop - span.start, self._whole.shape[1])
-        return HiddenPart(memory, partial(self._store, span, memory, divisor))
+            memory = self._whole.new_empty(len(places), self._whole.shape[1])
+        return HiddenPart(memory, partial(self._store, places, memory, is_last, divisor))
 
-    def _store(self, span: slice, part: Tensor, divisor: Tensor | None) -> None:
-        """The last span starts the sum over the ranks."""
+    def _store(self, places: Places, part: Tensor, is_last: bool, divisor: Tensor | None) -> None:
         if divisor is not None:
             part.div_(divisor)
-        if self._rows.index is not None:
-            self._whole.index_copy_(0, self._rows.index[span], part)
-        if span.stop == len(self._rows):
+        if isinstance(places, Tensor):
+            self._whole.index_copy_(0, places, part)
+        if is_last:
             self._wait = start_sum(self._whole, self._layout.group, scatter=self._layout.is_split)
 
     def summed(self) -> Tensor:

@@ -13,7 +13,7 @@ from nemo_distloss._numbers import as_divisor
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import Summary, counted_labels
 from nemo_distloss.kernels.torch import tokens as torch_tokens
-from nemo_distloss.vocab.formula import CrossEntropy, TokenLogProbs, sum_token_losses
+from nemo_distloss.vocab.formula import CrossEntropy, TokenLogProbs, sum_of_summary, sum_token_losses
 from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab
 from nemo_distloss.vocab.head.fused import FusedLogits
 from nemo_distloss.vocab.head.logits import Logits
@@ -26,6 +26,7 @@ from nemo_distloss.vocab.ops.rows import Rows, TokenOrder
 from nemo_distloss.vocab.ops.teacher import check_vocabularies
 from nemo_distloss.vocab.ops.top_k import coarse_kl, coarse_teacher
 from nemo_distloss.vocab.softmax import Softmax
+from nemo_distloss.vocab.support import summarize_support, support_columns
 
 
 class TokenSum(NamedTuple):
@@ -107,6 +108,16 @@ class Head:
         options = HeadOptions(schedule, chunk_size, skip_ignored)
         return Head(FusedLogits(hidden, weight, bias, vocab, options, sequence_parallel=sequence_parallel))
 
+    def trained_at(self, mask: Tensor | None = None, *, everywhere: bool = False) -> "Head":
+        """The same head, told beforehand where the loss has a gradient. That saves a GPU work and host syncs.
+
+        Args:
+            mask: False only at tokens whose gradient will be 0, which the fused head checks. They keep their results.
+            everywhere: Hardly any other token's gradient will be 0, so the fused head does not look for one.
+        """
+        mask = None if mask is None else checked_mask(mask, self.shape, self.device)
+        return Head(self.source.trained_at(mask, everywhere))
+
     def _checked_labels(self, labels: Tensor) -> Tensor:
         check_integer("labels", labels)
         check_shape("labels", labels, self.shape, self.device)
@@ -133,12 +144,21 @@ class Head:
         temperature: float = 1.0,
         softcap: float | None = None,
         entropy: bool = False,
+        support: Tensor | None = None,
     ) -> TokenLogProbs:
         mask = self._mask(labels, ignore_index)
         source, softcap = self.source.with_softcap(softcap)
         softmax = Softmax(source.shard, temperature, softcap, entropy=entropy)
-        rows = source.summarize(counted_labels(labels, mask), softmax)
+        labels = counted_labels(labels, mask)
+        if support is None:
+            rows = source.summarize(labels, softmax)
+        else:
+            rows = self._over_support(source, labels, softmax, support)
         return TokenLogProbs(rows.log_prob, rows.entropy, mask)
+
+    def _over_support(self, source: LogitSource, labels: Tensor, softmax: Softmax, support: Tensor) -> Summary:
+        columns = support_columns(self._checked_ids("support", support), labels, source.shard)
+        return summarize_support(source.at_columns(columns), columns, labels, softmax)
 
     def sum_over_tokens(
         self,
@@ -149,6 +169,7 @@ class Head:
         temperature: float = 1.0,
         softcap: float | None = None,
         entropy: bool = False,
+        support: Tensor | None = None,
     ) -> TokenSum:
         """Any loss that is a sum over tokens. The fused head needs three GEMMs and one chunk of logits for it.
 
@@ -171,7 +192,13 @@ class Head:
         source, softcap = self.source.with_softcap(softcap)
         softmax = Softmax(source.shard, temperature, softcap, entropy=entropy)
         summed = partial(sum_token_losses, formula)
-        loss, rows = source.sum(summed, counted_labels(labels, mask), softmax, [mask, *per_token])
+        labels = counted_labels(labels, mask)
+        if support is None:
+            loss, rows = source.sum(summed, labels, softmax, [mask, *per_token])
+        else:
+            loss, rows = sum_of_summary(
+                summed, self._over_support(source, labels, softmax, support), [mask, *per_token]
+            )
         return TokenSum(loss, TokenLogProbs(rows.log_prob, rows.entropy, mask))
 
     def cross_entropy(
@@ -220,7 +247,7 @@ class Head:
             rows = source.summarize(labels, softmax)
             loss = formula.losses(rows) * weights
         else:
-            loss, rows = source.sum(formula.weighted_sum, labels, softmax, [weights])
+            loss, rows = source.trained_at(None, everywhere=True).sum(formula.weighted_sum, labels, softmax, [weights])
         return CrossEntropySum(loss, weights.detach(), formula, rows)
 
     def log_probs_at(self, ids: Tensor, *, temperature: float = 1.0, softcap: float | None = None) -> Tensor:
@@ -261,7 +288,8 @@ class Head:
         weights = mask.to(self.dtype)
         if reduction == "mean":
             weights = weights / as_divisor(weights.sum())
-        return self.source.run_sum(_weighted_sum, _labels_for(mask), request, [weights])[0]
+        source = self.source.trained_at(None, everywhere=True)
+        return source.run_sum(_weighted_sum, _labels_for(mask), request, [weights])[0]
 
     def sum_divergence(
         self,
@@ -301,7 +329,7 @@ class Head:
                 losses = losses - cross_entropy_weight * fields[1]
             return (losses * weights).sum().to(fields[0].dtype)
 
-        loss, results = self.source.run_sum(summed, labels, request, per_token)
+        loss, results = self.source.trained_at(None, everywhere=True).run_sum(summed, labels, request, per_token)
         fields = [result for result in results if result is not None]
         return DivergenceSum(loss, divergences(fields, per_token[1:]), fields[1] if cross_entropy_weight else None)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from nemo_distloss._autograd import first_order, not_compiled
 from nemo_distloss._checks import check_float
 from nemo_distloss.kernels.interface import Summary, stat_dtype
-from nemo_distloss.vocab.formula import SumFormula
+from nemo_distloss.vocab.formula import SumFormula, sum_of_summary
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head.plan import default_chunk_size
 from nemo_distloss.vocab.head.source import LogitSource
@@ -49,9 +49,10 @@ class Logits(LogitSource):
     def sum(
         self, formula: SumFormula, labels: Tensor, softmax: Softmax, per_token: Sequence[Tensor]
     ) -> tuple[Tensor, Summary]:
-        rows = self.summarize(labels, softmax)
-        flat = [values.reshape(labels.numel(), *values.shape[labels.dim() :]) for values in per_token]
-        return formula(map_summary(torch.flatten, rows), *flat), map_summary(Tensor.detach, rows)
+        return sum_of_summary(formula, self.summarize(labels, softmax), per_token)
+
+    def at_columns(self, columns: Tensor) -> Tensor:
+        return _Picked.apply(self.logits, columns, self.overwrite)
 
     @not_compiled
     def run(self, labels: Tensor, request: Request) -> Fields:
@@ -86,6 +87,27 @@ def _check_overwritable(logits: Tensor) -> None:
 
 def _chunk_rows(logits: Tensor, op: RowOp) -> int:
     return default_chunk_size(op.softmax.shard.pitch * logits.element_size(), logits.device)
+
+
+class _Picked(torch.autograd.Function):
+    """A gather that skips the columns of -1, and may write its gradient over the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, columns: Tensor, overwrite: bool) -> Tensor:
+        ctx.save_for_backward(columns, logits if overwrite else None)
+        ctx.shape = logits.shape
+        ctx.dtype = logits.dtype
+        picked = logits.gather(-1, columns.clamp(min=0)) if logits.shape[-1] else logits.new_zeros(columns.shape)
+        return picked.to(stat_dtype(logits.dtype)).masked_fill(columns < 0, 0)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        columns, logits = ctx.saved_tensors
+        out = grad.new_zeros(ctx.shape, dtype=ctx.dtype) if logits is None else logits.detach().zero_()
+        if out.numel():
+            out.scatter_add_(-1, columns.clamp(min=0), grad.masked_fill(columns < 0, 0).to(out.dtype))
+        return out, None, None
 
 
 class _OnLogits(torch.autograd.Function):

@@ -16,8 +16,9 @@ from nemo_distloss.kernels.interface import stat_dtype
 from nemo_distloss.vocab.head.hidden import HiddenGrad, HiddenLayout
 from nemo_distloss.vocab.head.plan import Plan
 from nemo_distloss.vocab.head.projection import Gradients, Projection
+from nemo_distloss.vocab.head.skipping import check_no_gradient, rows_with_gradient
 from nemo_distloss.vocab.ops.row_op import AtLabels, Fields, RowOp, forward_in_chunks
-from nemo_distloss.vocab.ops.rows import Rows
+from nemo_distloss.vocab.ops.rows import Places, Rows
 from nemo_distloss.vocab.tiles import Linear
 
 
@@ -61,6 +62,10 @@ class HeadCall:
     dtype: torch.dtype  # of the GEMMs' factors
     logit_dtype: torch.dtype
     sink: GradientSink | None
+    finds_zeros: bool  # backward looks for the rows whose gradient is 0
+
+    def part(self, places: Places) -> "HeadCall":
+        return replace(self, op=self.op.part(places), rows=self.rows.part(places))
 
     @property
     def valid(self) -> int:
@@ -82,11 +87,20 @@ class HeadCall:
         return write_grad
 
 
-def past_the_sink(call: HeadCall, needed: tuple[bool, ...]) -> tuple[HeadCall, tuple[bool, ...]] | None:
-    """The call and the needed gradients for a backward pass that must leave the sink as it is, if this is one."""
-    if call.sink is None or (use := call.sink.weight_grad_is()) == "accumulated":
+def needed_past_the_sink(sink: GradientSink | None, needed: tuple[bool, ...]) -> tuple[bool, ...] | None:
+    """The needed gradients of a backward pass that must leave the sink as it is, if this is one."""
+    if sink is None or (use := sink.weight_grad_is()) == "accumulated":
         return None
-    return replace(call, sink=None), (needed[0], use == "returned", needed[2])
+    return needed[0], use == "returned", needed[2]
+
+
+def enter_backward(sink: GradientSink | None, needed: tuple[bool, ...]) -> tuple[GradientSink | None, tuple[bool, ...]]:
+    """The sink that the running backward pass adds to, and the gradients that it needs."""
+    if past := needed_past_the_sink(sink, needed):
+        return None, past
+    if sink is not None:
+        sink.reach_backward()
+    return sink, needed
 
 
 def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
@@ -97,6 +111,18 @@ def new_weight_grad(weight: Tensor, valid: int, dtype: torch.dtype) -> Tensor:
     return grad
 
 
+def _trained_part(
+    call: HeadCall, hidden: Tensor, factors: Tensor, logits: Tensor | None
+) -> tuple[HeadCall, Tensor, Tensor]:
+    """The call, the hidden states and the factors of the rows that have a gradient. Their logits come first."""
+    trained = call.rows.trained
+    check_no_gradient(call.op, factors[trained:])
+    places: Places | None = rows_with_gradient(call.op, factors[:trained], logits) if call.finds_zeros else None
+    if places is None and call.rows.untrained:
+        places = slice(0, trained)
+    return (call, hidden, factors) if places is None else (call.part(places), hidden[places], factors[places])
+
+
 def input_grads(
     call: HeadCall, inputs: Inputs, needed: tuple[bool, ...], factors: Tensor, logits: Tensor | None
 ) -> tuple[Tensor | None, ...]:
@@ -105,10 +131,12 @@ def input_grads(
     This overwrites ``logits``, or recomputes them if there are none.
     """
     hidden, weight, _ = inputs
+    call, hidden, factors = _trained_part(call, hidden, factors, logits)
     hidden_grad = rows_grad = weight_grad = bias_grad = None
     if needed[0]:
-        hidden_grad = HiddenGrad(call.layout, call.rows, hidden, torch.promote_types(call.layout.dtype, call.dtype))
-        rows_grad = hidden_grad.new_part(slice(0, len(hidden)))
+        dtype = torch.promote_types(call.layout.dtype, call.dtype)
+        hidden_grad = HiddenGrad(call.layout, call.rows.total, hidden, dtype, has_gaps=call.rows.index is not None)
+        rows_grad = hidden_grad.new_part(call.rows.places())
     if needed[1] and call.sink is None:
         weight_grad = new_weight_grad(weight, call.valid, torch.promote_types(weight.dtype, call.dtype))
     if needed[2]:
@@ -154,9 +182,8 @@ class _OnHidden(torch.autograd.Function):
         # ``data`` hides the overwriting from autograd, so that a second backward can run, and recompute.
         logits = logits.data if ctx.has_logits else None
         ctx.has_logits = False
-        call, needed = past_the_sink(call, ctx.needs_input_grad) or (call, ctx.needs_input_grad)
-        if call.sink is not None:
-            call.sink.reach_backward()
+        sink, needed = enter_backward(call.sink, ctx.needs_input_grad)
+        call = replace(call, sink=sink)
         factors = call.op.factors(saved, slice(0, len(saved)), grads)
         return *input_grads(call, Inputs(hidden, weight, bias), needed, factors, logits), None
 

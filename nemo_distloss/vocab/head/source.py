@@ -21,6 +21,14 @@ class HeadHint(NamedTuple):
 
     rows: int | None = None  # at most this many tokens are unmasked
     grad_scale: Tensor | None = None  # the gradient that the head's sum over tokens will get in backward
+    trained_rows: int | None = None  # at most this many tokens are in the mask of ``trained_at``
+
+
+class Trained(NamedTuple):
+    """What a loss knows about its gradient before the logits exist. ``Head.trained_at`` describes both."""
+
+    mask: Tensor | None = None
+    everywhere: bool = False
 
 
 class LogitSource(ABC):
@@ -43,6 +51,10 @@ class LogitSource(ABC):
         """The formula's sum over every row, and the op's results without a gradient."""
 
     @abstractmethod
+    def at_columns(self, columns: Tensor) -> Tensor:
+        """The differentiable logits, before any cap, at K of this rank's columns for each token. -1 gives 0."""
+
+    @abstractmethod
     def as_teacher(self, order: TokenOrder, rows: Rows, valid: int) -> Teacher:
         """These logits for a student's rows, and its first ``valid`` columns."""
 
@@ -51,6 +63,10 @@ class LogitSource(ABC):
         return self, self.softcap if softcap is None else softcap
 
     def with_hint(self, hint: HeadHint) -> "LogitSource":
+        return self
+
+    def trained_at(self, mask: Tensor | None, everywhere: bool) -> "LogitSource":
+        """A mask of ``None`` keeps the one that this source has."""
         return self
 
     def summarize(self, labels: Tensor, softmax: Softmax) -> Summary:

@@ -15,6 +15,7 @@ from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import MAX, NUM_FACTORS, SUM_EXP
 from nemo_distloss.vocab.ops.row_op import Fields, Request, RowOp
+from nemo_distloss.vocab.ops.rows import Places
 from nemo_distloss.vocab.softmax import Softmax
 
 
@@ -42,6 +43,9 @@ class AtIds(RowOp):
     @staticmethod
     def request(softmax: Softmax, ids: Tensor) -> Request:
         return lambda order, rows: AtIds(softmax, rows.labels, rows.select(order.flatten(ids)))
+
+    def part(self, places: Places) -> RowOp:
+        return AtIds(self.softmax, self.labels[places], self.ids[places])
 
     def _places(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """The ids as columns of a tile, and which of them it has."""

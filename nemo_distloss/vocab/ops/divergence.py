@@ -11,6 +11,7 @@ from nemo_distloss.distributed.collectives import all_reduce
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import DIVERGENCES, MAX, SUM_EXP, PairSpec
 from nemo_distloss.vocab.ops.row_op import Fields, RowOp
+from nemo_distloss.vocab.ops.rows import Places
 from nemo_distloss.vocab.ops.teacher import Teacher
 from nemo_distloss.vocab.softmax import Softmax
 
@@ -43,6 +44,7 @@ class FromTeacher(RowOp):
 
     def __init__(self, softmax: Softmax, labels: Tensor, divergence: Divergence, teacher: Teacher) -> None:
         super().__init__(softmax, labels)
+        self.divergence = divergence
         self.weights = divergence.weights
         self.teacher = teacher
         self.teacher_bytes = teacher.dtype.itemsize
@@ -73,6 +75,9 @@ class FromTeacher(RowOp):
 
     def write_grad(self, tile: Tensor, rows: slice, columns: slice, factors: Tensor) -> None:
         ops.divergence_grad_(tile, self.teacher.tile(rows, columns), self.labels[rows], factors, *self.spec)
+
+    def part(self, places: Places) -> RowOp:
+        return FromTeacher(self.softmax, self.labels[places], self.divergence, self.teacher.part(places))
 
     def grad_bounds(self, factors: Tensor) -> Tensor:
         """The negative terms of a KL add up to less than 1, so no term is further than this from the sum."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import NUM_FACTORS, NUM_STATS, RowSpec
-from nemo_distloss.vocab.ops.rows import Rows, TokenOrder
+from nemo_distloss.vocab.ops.rows import Places, Rows, TokenOrder
 from nemo_distloss.vocab.softmax import Softmax
 from nemo_distloss.vocab.tiles import ALIGN, spans
 
@@ -46,12 +46,16 @@ class RowOp(ABC):
     def write_grad(self, tile: Tensor, rows: slice, columns: slice, factors: Tensor) -> None:
         """Turn a tile of logits into its gradient, in place."""
 
+    @abstractmethod
+    def part(self, places: Places) -> "RowOp":
+        """The same op on these of its rows."""
+
     def scaled(self, factors: Tensor, scale: Tensor) -> Tensor:
         """The factors of ``scale`` times the gradient."""
         return torch.cat([factors[:, : self.num_fixed], factors[:, self.num_fixed :] * scale], dim=1)
 
     def grad_bounds(self, factors: Tensor) -> Tensor:
-        """For each row, about the most that an entry of its gradient can be."""
+        """For each row, about the most that an entry of its gradient can be. It is 0 only if they all are."""
         return factors[:, self.num_fixed :].abs().sum(1)
 
     def release(self) -> None:  # noqa: B027
@@ -86,6 +90,9 @@ class AtLabels(RowOp):
     def write_grad(self, tile: Tensor, rows: slice, columns: slice, factors: Tensor) -> None:
         ops.row_grad_(tile, self.labels[rows], factors, *self.spec_of(columns))
 
+    def part(self, places: Places) -> "AtLabels":
+        return AtLabels(self.softmax, self.labels[places])
+
 
 class WithLabels(RowOp):
     """An op with one result, and then the labels' log-probs under a softmax of their own, from the same logits."""
@@ -115,10 +122,13 @@ class WithLabels(RowOp):
     def write_grad(self, tile: Tensor, rows: slice, columns: slice, factors: Tensor) -> None:
         for piece in spans(len(tile), max(ALIGN, len(tile) // self._PIECES)):
             its_rows = slice(rows.start + piece.start, rows.start + piece.stop)
-            copy = tile[piece].clone()
-            self.at_labels.write_grad(copy, its_rows, columns, factors[piece, :NUM_FACTORS])
+            of_labels = tile[piece].clone()
+            self.at_labels.write_grad(of_labels, its_rows, columns, factors[piece, :NUM_FACTORS])
             self.op.write_grad(tile[piece], its_rows, columns, factors[piece, NUM_FACTORS:])
-            tile[piece].add_(copy)
+            tile[piece].add_(of_labels)
+
+    def part(self, places: Places) -> RowOp:
+        return WithLabels(self.op.part(places), self.at_labels.part(places))
 
     def scaled(self, factors: Tensor, scale: Tensor) -> Tensor:
         of_labels = self.at_labels.scaled(factors[:, :NUM_FACTORS], scale)

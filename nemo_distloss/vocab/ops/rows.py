@@ -2,12 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
 from nemo_distloss.kernels import ops
+
+#: Some of an op's rows: a range, or their indices.
+Places: TypeAlias = slice | Tensor
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,13 @@ class TokenOrder:
 
 @dataclass(frozen=True)
 class Rows:
-    """R of the N rows. They include all unmasked ones, and may include others."""
+    """R of the N rows. In forward they include all unmasked ones, and in backward all that have a gradient."""
 
     labels: Tensor  # [R], as from ``counted_labels``
     index: Tensor | None  # [R] places among the N rows; None: all of them, in order
     total: int  # N
     has_masked: bool = True  # unless it is known to have none
+    untrained: int = 0  # so many come last that are known to get no gradient
 
     @staticmethod
     def every(labels: Tensor) -> "Rows":
@@ -51,16 +56,41 @@ class Rows:
         if at_most == len(labels):
             return Rows.every(labels)
         order, in_order, found = ops.unmasked_first(labels)
-        count = int(found) if at_most is None else min(at_most, len(labels))
-        if at_most is not None:
-            rule = f"the loss's head_use, or the batch when it was counted, had {count} unmasked tokens: no more may be"
-            check_values(found <= count, rule, found.item)
+        (count,) = _counts("unmasked tokens", [found], [at_most], len(labels))
         if count == len(labels):
             return Rows(labels, None, count, has_masked=at_most is not None)
         return Rows(in_order[:count], order[:count], len(labels), has_masked=at_most is not None)
 
+    @staticmethod
+    def trained_first(labels: Tensor, is_trained: Tensor, at_most: int | None, most_trained: int | None) -> "Rows":
+        """The unmasked rows, beginning with those that may get a gradient. One host sync finds both numbers."""
+        if most_trained == len(labels):
+            return Rows.every(labels)
+        is_unmasked = labels >= 0
+        is_trained = is_trained & is_unmasked
+        found = [is_unmasked.sum(), is_trained.sum()]
+        count, trained = _counts("unmasked and trained tokens", found, [at_most, most_trained], len(labels))
+        if trained == len(labels):
+            return Rows(labels, None, trained, has_masked=at_most is not None)
+        order = (is_unmasked.byte() + is_trained).argsort(descending=True, stable=True)[:count]
+        return Rows(
+            labels[order], order, len(labels), has_masked=at_most is not None, untrained=max(0, count - trained)
+        )
+
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def trained(self) -> int:
+        return len(self) - self.untrained
+
+    def part(self, places: Places) -> "Rows":
+        index = torch.arange(self.total, device=self.labels.device) if self.index is None else self.index
+        return Rows(self.labels[places], index[places], self.total, self.has_masked)
+
+    def places(self, span: slice = slice(None)) -> Places:
+        """Where a span of these rows is among the N."""
+        return span if self.index is None else self.index[span]
 
     def select(self, values: Tensor) -> Tensor:
         """``[N, ...]`` to ``[R, ...]``, differentiably."""
@@ -82,6 +112,18 @@ class Rows:
         return rows.to(dtype).contiguous()
 
 
+def _counts(what: str, found: list[Tensor], bounds: list[int | None], total: int) -> list[int]:
+    """The bounds, with an assertion that they hold. If one is not known, the true numbers, for one host sync."""
+    known = [min(bound, total) for bound in bounds if bound is not None]
+    if len(known) < len(bounds):
+        return [int(found[0])] if len(found) == 1 else torch.stack(found).tolist()
+    had = " and ".join(map(str, known))
+    rule = f"the loss's head_use, or the batch when it was counted, had {had} {what}: no more may be"
+    for number, bound in zip(found, known, strict=True):
+        check_values(number <= bound, rule, number.item)
+    return known
+
+
 class TokenRows:
     """Reads ranges of the rows of ``[..., width]``, or of those at ``places``, and copies no more than it must."""
 
@@ -100,6 +142,10 @@ class TokenRows:
             return TokenRows(tensor)
         places = its_order.unflatten(torch.arange(math.prod(order.shape), device=tensor.device))
         return TokenRows(tensor, rows.select(order.flatten(places)))
+
+    def part(self, places: Places) -> "TokenRows":
+        every = torch.arange(self._grid.shape[:2].numel(), device=self.tensor.device)
+        return TokenRows(self.tensor, (every if self.places is None else self.places)[places])
 
     def read(self, rows: slice, columns: slice = slice(None)) -> Tensor:
         grid = self._grid[..., columns]

@@ -1,5 +1,6 @@
 """A teacher's logits, a tile at a time and in the order of the student's rows."""
 
+import copy
 from abc import ABC, abstractmethod
 
 import torch
@@ -9,7 +10,7 @@ from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_gather
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.vocab.geometry import Shard
-from nemo_distloss.vocab.ops.rows import TokenRows
+from nemo_distloss.vocab.ops.rows import Places, TokenRows
 from nemo_distloss.vocab.tiles import Linear
 
 
@@ -66,6 +67,10 @@ class Teacher(ABC):
     @abstractmethod
     def _tile(self, rows: slice, columns: slice) -> Tensor: ...
 
+    @abstractmethod
+    def part(self, places: Places) -> "Teacher":
+        """The same teacher for these of its rows."""
+
     def release(self) -> None:  # noqa: B027
         """Free whatever can be made again."""
 
@@ -77,6 +82,11 @@ class TeacherLogits(Teacher):
 
     def _tile(self, rows: slice, columns: slice) -> Tensor:
         return self.logits.read(rows, columns)
+
+    def part(self, places: Places) -> Teacher:
+        teacher = copy.copy(self)
+        teacher.logits = self.logits.part(places)
+        return teacher
 
 
 class FusedTeacher(Teacher):
@@ -103,6 +113,13 @@ class FusedTeacher(Teacher):
         # A NaN in a masked row could reach the row before it, in a CPU's bf16 GEMM.
         hidden = self.hidden.read(rows).masked_fill(self.labels[rows, None] < 0, 0)
         return self.linear.logits(hidden.to(self.linear.dtype), self._memory, columns)
+
+    def part(self, places: Places) -> Teacher:
+        self.release()  # the part makes tiles of its own
+        teacher = copy.copy(self)
+        teacher.hidden = self.hidden.part(places)
+        teacher.labels = self.labels[places]
+        return teacher
 
     def release(self) -> None:
         self._memory = None
