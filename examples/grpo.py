@@ -5,9 +5,9 @@ python -m examples.grpo
 
 import torch
 
-from examples.tiny_gpt import LENGTH, VOCABULARY, Trainer, micro_batches, start, tiny_gpt
+from examples.tiny_gpt import LENGTH, MAX_TOKENS, VOCABULARY, batch_of, start, tiny_gpt
 from nemo_distloss.losses import PolicyLoss
-from nemo_distloss.megatron import model_log_probs
+from nemo_distloss.megatron import forward_backward, model_log_probs
 
 GROUP = 16  # samples for each prompt
 ROLLOUTS = 30
@@ -37,21 +37,20 @@ def advantages_of(rewards):
 
 def train():
     policy = tiny_gpt(hidden_size=64)
-    reference = tiny_gpt(hidden_size=64)
-    reference.load_state_dict(policy.state_dict())
-    trainer = Trainer(policy, PolicyLoss(average="sequence", kl_weight=0.01), learning_rate=3e-3)
+    optimizer = torch.optim.Adam(policy.parameters(), 3e-3)
+    loss = PolicyLoss(average="sequence")
     prompts = torch.arange(VOCABULARY).repeat_interleave(GROUP).cuda()
     for rollout in range(ROLLOUTS + 1):
         sequences = sample(policy, prompts)
         rewards = rewards_of(sequences)
-        batches = micro_batches(sequences, advantages=advantages_of(rewards))
-        for key, model in (("old_log_probs", policy), ("ref_log_probs", reference)):
-            for batch, log_probs in zip(batches, model_log_probs(model, batches), strict=True):
-                batch[key] = log_probs
+        batch = batch_of(sequences) | {"advantages": advantages_of(rewards)}
+        (batch["old_log_probs"],) = model_log_probs(policy, [batch], max_tokens=MAX_TOKENS)
         for _ in range(UPDATES):
-            metrics = trainer.step(batches)
-        if rollout % 10 == 0:
-            reported = f"clipped {metrics['clipped']:.2f}, kl {metrics['kl']:.2f}"
+            metrics = forward_backward(policy, [batch], loss, max_tokens=MAX_TOKENS)
+            optimizer.step()
+            optimizer.zero_grad()
+        if rollout % 10 == 0:  # a group whose rewards are all equal has no advantage, and is skipped
+            reported = f"clipped {metrics.get('clipped', 0):.2f}, skipped {metrics['skipped_tokens']:.2f}"
             print(f"rollout {rollout}: reward {rewards.mean():.2f}, {reported}")
 
 

@@ -1,19 +1,17 @@
-"""What the GRPO and distillation examples share: one process, a tiny Megatron GPT, and a training step."""
+"""What the GRPO and distillation examples share: one process, a tiny Megatron GPT, and its batches."""
 
 from nemo_distloss import cpu
-from nemo_distloss.megatron import ForwardStep
+from nemo_distloss.models.layers.gpt import gpt_block
 
 # isort: split
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 
 VOCABULARY = 16
 LENGTH = 8
-MICRO_BATCHES = 2
+MAX_TOKENS = 1024  # in a micro-batch
 
 
 def start():
@@ -26,38 +24,20 @@ def start():
 
 
 def tiny_gpt(hidden_size):
+    """Without Transformer Engine, Megatron's own attention takes no packed rows. That of ``gpt_block`` does."""
     config = TransformerConfig(
         num_layers=2, hidden_size=hidden_size, num_attention_heads=4, hidden_dropout=0.0, attention_dropout=0.0
     )
-    return GPTModel(config, get_gpt_layer_local_spec(), vocab_size=VOCABULARY, max_sequence_length=LENGTH).cuda()
+    return GPTModel(config, gpt_block(config), vocab_size=VOCABULARY, max_sequence_length=LENGTH).cuda()
 
 
-def micro_batches(sequences, **fields):
-    """Each token but the last is an input, and the next one is its label. ``fields`` have a row for each sequence."""
+def batch_of(sequences):
+    """Each token but the last is an input, and the next one is its label."""
     labels = sequences[:, 1:]
     positions = torch.arange(LENGTH, device=labels.device).expand_as(labels)
-    batch = {"tokens": sequences[:, :-1], "position_ids": positions, "labels": labels}
-    batch |= {"loss_mask": torch.ones_like(labels), **fields}
-    return [{key: values.chunk(MICRO_BATCHES)[part] for key, values in batch.items()} for part in range(MICRO_BATCHES)]
-
-
-class Trainer:
-    def __init__(self, model, loss, learning_rate):
-        self.model = model
-        self.forward_step = ForwardStep(loss, num_microbatches=MICRO_BATCHES)
-        self.optimizer = torch.optim.Adam(model.parameters(), learning_rate)
-
-    def step(self, batches):
-        """Returns what the loss reports."""
-        reports = get_forward_backward_func()(
-            forward_step_func=self.forward_step,
-            data_iterator=iter(batches),
-            model=self.model,
-            num_microbatches=MICRO_BATCHES,
-            seq_length=LENGTH,
-            micro_batch_size=len(batches[0]["tokens"]),
-        )
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        objective = self.forward_step.objective
-        return objective.metrics(objective.reduce(reports))
+    return {
+        "tokens": sequences[:, :-1],
+        "position_ids": positions,
+        "labels": labels,
+        "loss_mask": torch.ones_like(labels),
+    }

@@ -34,9 +34,10 @@ CHECKS = {
 }
 BENCHMARKS = (
     "linear_cross_entropy cross_entropy experts linear_cross_entropy_shard moe_128 policy_loss linear_token_log_probs "
-    "linear_cross_entropy_32k linear_cross_entropy_2k linear_divergence sum_over_tokens"
+    "zero_advantages support grpo_step linear_cross_entropy_32k linear_cross_entropy_2k linear_divergence "
+    "sum_over_tokens"
 )
-NEED_MEGATRON = ("Megatron models", "bench moe_128")
+NEED_MEGATRON = ("Megatron models", "bench moe_128", "bench grpo_step")
 PEERS = ("liger-kernel", "cut-cross-entropy", "transformer-engine", "apex")
 LONGEST_OUTPUT = 20000  # characters, from its end
 

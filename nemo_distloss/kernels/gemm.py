@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.cpu.thin_gemms import is_thin, thin_matmul
+from nemo_distloss.kernels.thin_gemms import is_thin, thin_matmul
 
 
 @cache

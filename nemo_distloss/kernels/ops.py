@@ -157,7 +157,9 @@ def _gathered_sums_(out: Tensor, source: Tensor, index: Tensor, scales: Tensor, 
             out.zero_()
         return
     dense = out.contiguous()
-    select(out.device)[1].gathered_sums(dense, *(x.contiguous() for x in (source, index, scales, offsets)), add)
+    index = index.contiguous()
+    offsets = offsets.contiguous()
+    select(out.device)[1].gathered_sums(dense, source.contiguous(), index, scales.contiguous(), offsets, add)
     if dense is not out:
         out.copy_(dense)
     torch.autograd.graph.increment_version(out)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._numbers import round_up
-from nemo_distloss.kernels.cpu.thin_gemms import is_thin
 from nemo_distloss.kernels.gemm import matmul_into, uses_apex
+from nemo_distloss.kernels.thin_gemms import is_thin
 
 ALIGN = 64  # GEMMs are fastest when their rows and columns are multiples of this
 _VECTOR = 8  # and a GPU's fast GEMMs need multiples of this, which is 16 bytes of a 16-bit dtype

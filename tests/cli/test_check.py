@@ -23,9 +23,9 @@ def test_the_command_starts_its_own_ranks(capsys):
     assert all(name in output for name in ("linear_divergence", "log_probs_at", "PolicyLoss", "DistillationLoss"))
 
 
-def checked(sizes, loss=None, per_token=False, callback=True):
+def checked(sizes, loss=None, per_token=False, callback=True, step=False):
     os.environ["WORLD_SIZE"] = str(hand_world_to_lightning())
-    result = check_rank(sizes, loss, per_token, callback)
+    result = check_rank(sizes, loss, per_token, callback, step=step)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # for the pool to close
     return result
 
@@ -72,3 +72,9 @@ def test_any_masked_token_loss(megatron_ranks, loss, sizes, options, verdict):
     result = megatron_ranks(2 ** len(sizes), checked, sizes, loss, **options)[0]
     assert result["failed"] == (verdict is not None)
     assert (verdict or "The gradient does not depend on the layout.") in result["text"]
+
+
+@pytest.mark.parametrize("sizes", [{"dp": 2, "cp": 2}, {"tp": 2, "pp": 2}], ids=str)
+def test_a_step_that_is_cut_anew(megatron_ranks, sizes):
+    result = megatron_ranks(4, checked, sizes, per_token="tp" in sizes, step=True)[0]
+    assert "All 4 rows match." in result["text"]

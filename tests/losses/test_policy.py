@@ -17,6 +17,7 @@ KINDS = [
     {"kind": "gspo", "clip_low": 0.05, "clip_high": 0.1, "dual_clip": 1.2},
     {"kind": "cispo", "clip_high": 0.4},
     {"kind": "cispo", "clip_low": 3},
+    {"kind": "dppo", "clip_low": 0.02, "clip_high": 0.05},
     {"kind": "sapo"},
     {"kind": "reinforce"},
 ]
@@ -97,7 +98,7 @@ def test_a_ratio_that_overflows(dtype, options, losses, grads):
     assert log_probs.grad.flatten().tolist() == pytest.approx(grads, rel=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["ppo", "gspo", "cispo", "sapo", "reinforce"])
+@pytest.mark.parametrize("kind", ["ppo", "gspo", "dppo", "cispo", "sapo", "reinforce"])
 def test_on_policy_every_kind_has_the_plain_policy_gradient(kind):
     log_probs, advantages = leaf(-torch.rand(4, 3)), torch.randn(4, 3)
     for old in (None, log_probs):
@@ -156,6 +157,48 @@ def test_the_loss_and_its_report(options, average, correction, on_policy):
     for term, values in {"kl": kl, "entropy": entropy, "ratio": log_ratios.exp()}.items():
         assert_near(found[term], values[mask].mean(), 1e-10)
     assert_near(loss.terms(batch, head)["max_ratio"], log_ratios[mask].max().exp(), 1e-10)
+
+
+@pytest.mark.parametrize("on_policy", [False, True])
+@pytest.mark.parametrize("level", ["sequence", "sequence_mean"])
+@pytest.mark.parametrize("correction", ["truncate", "mask"])
+def test_one_rollout_weight_for_each_sequence(correction, level, on_policy):
+    inputs, log_probs, _, batch = rollouts()
+    mask, old = batch["loss_mask"], log_probs.detach() if on_policy else batch["old_log_probs"]
+    gaps = ((old - batch["rollout_log_probs"]) * mask).sum(1) / (mask.sum(1).clamp(min=1) if "mean" in level else 1)
+    weights = gaps.exp().clamp(max=1.1) if correction == "truncate" else gaps.exp() * (gaps.exp() <= 1.1)
+    assert 0 < (gaps.exp() > 1.1).sum() < 5
+    expected = dense.average(dense.policy_losses(log_probs, old, (batch["advantages"] * weights)[:, None], mask), mask)
+    loss = PolicyLoss(temperature=0.7, rollout_correction=correction, rollout_level=level, rollout_max=1.1)
+    batch |= {
+        "rollout_log_probs": poisoned(batch["rollout_log_probs"], mask),
+        "old_log_probs": None if on_policy else old,
+    }
+    assert_same(means(loss, batch, dl.Head.from_hidden(*inputs, chunk_size=4))["policy_loss"], expected, inputs)
+
+
+@pytest.mark.parametrize("has_advantages", [False, True])
+def test_distillation_from_the_sampled_tokens(has_advantages):
+    inputs, log_probs, _, batch = rollouts()
+    mask, teacher = batch["loss_mask"], batch["ref_log_probs"]
+    advantages = has_advantages * batch["advantages"][:, None] + 0.5 * (teacher - log_probs.detach())
+    expected = dense.average(dense.policy_losses(log_probs, batch["old_log_probs"], advantages, mask), mask)
+    batch |= {"teacher_log_probs": poisoned(teacher, mask)} | ({} if has_advantages else {"advantages": None})
+    found = means(
+        PolicyLoss(temperature=0.7, distillation_weight=0.5), batch, dl.Head.from_hidden(*inputs, chunk_size=4)
+    )
+    assert_same(found["policy_loss"], expected, inputs)
+    assert_near(found["teacher_kl"], (log_probs - teacher)[mask].mean())
+
+
+def test_the_newer_options_refuse_what_they_cannot_use():
+    with pytest.raises(ValueError, match="rollout_level='sequence' has no effect without a rollout_correction"):
+        PolicyLoss(rollout_level="sequence")
+    _, log_probs, _, batch = rollouts()
+    with pytest.raises(ValueError, match="needs 'teacher_log_probs'"):
+        PolicyLoss(distillation_weight=1).terms(batch, -log_probs)
+    with pytest.raises(ValueError, match=r"support_ids.* need the logits"):
+        PolicyLoss().terms(batch | {"support_ids": batch["labels"][..., None]}, -log_probs)
 
 
 def test_the_clipped_share_is_that_of_the_tokens_without_a_gradient():

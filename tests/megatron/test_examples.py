@@ -16,10 +16,11 @@ def printed(example, *names):
 
 @pytest.mark.slow
 def test_grpo_raises_the_reward():
-    rewards, clipped = printed("grpo", "reward", "clipped")
+    rewards, clipped, skipped = printed("grpo", "reward", "clipped", "skipped")
     assert rewards[0] < 0.15
     assert rewards[-1] > 0.9
     assert max(clipped) > 0
+    assert skipped[-1] > skipped[0]
 
 
 @pytest.mark.slow

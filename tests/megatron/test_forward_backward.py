@@ -59,7 +59,7 @@ def models(wrapped=True, **settings):
         core.config.finalize_model_grads_func = core.config.no_sync_func = None
         return core, model
     tied = settings.pop("tied", False)
-    core = gpt(start(**settings), tied=tied)
+    core = gpt(start(**settings), tied=tied).to(torch.cuda.current_device())
     initialise(core, 1, VOCABULARY)
     return core, core
 
@@ -291,7 +291,7 @@ def test_mtp_with_a_weight_needs_every_scored_token(megatron_ranks, mtp_weight):
 
 
 def in_virtual_stages(batches):
-    config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2)
+    config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2, batch_p2p_comm=False)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(1, 2, 2)
     block, chunks = TransformerBlockSubmodules([layer_spec(config)], layer_norm=Norm), []
@@ -301,6 +301,9 @@ def in_virtual_stages(batches):
         chunks.append(GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", vp_stage=stage))
         initialise(chunks[-1], 1, VOCABULARY)
     metrics = forward_backward(chunks, batches, PolicyLoss(), max_tokens=16, vocab_size=VOCABULARY)
+    config.batch_p2p_comm = True
+    with pytest.raises(ValueError, match="Set batch_p2p_comm=False"):
+        forward_backward(chunks, batches, PolicyLoss())
     for parameter in torch.nn.ModuleList(chunks).parameters():
         parameter.main_grad = parameter.grad
     return SimpleNamespace(weights=copies(chunks), grads=gradients(chunks), loss=metrics["loss"])

@@ -14,10 +14,12 @@ from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.enums import AttnMaskType
 
+from nemo_distloss.losses import PolicyLoss
 from nemo_distloss.losses.batch import MicroBatch
 from nemo_distloss.megatron import ForwardStep
 from nemo_distloss.megatron.batch.source import _back_on_the_host
 from nemo_distloss.models.layers.local import Attention
+from tests.megatron.test_forward_backward import dense_policy, rollouts, stepped
 from tests.parity import assert_exact
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +48,20 @@ def test_a_packed_step_has_the_dense_gradient(schedule, settings, tolerance):
     result = harness.trained_on(harness.packed_text(), step=step, tied=True, **settings)
     sequences = harness.sequences_of(harness.text(4), harness.BOUNDARIES)
     assert_exact(on_cpu(result), lambda weights: harness.dense_mean(weights, sequences), tolerance)
+
+
+@pytest.mark.parametrize("has_support", [False, True])
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_step_that_is_cut_anew_has_the_dense_gradient(wrapped, has_support):
+    rows = rollouts()
+    if has_support:
+        rows |= {
+            "support_ids": rows["tokens"][..., None] // torch.arange(1, 4),
+            "old_log_probs": rows["old_log_probs"] + 2.4,
+        }
+    options = {"max_tokens": 24, "schedule": "chunk", "chunk_size": 8}
+    result = stepped([{key: value.cuda() for key, value in rows.items()}], PolicyLoss(), options, 2, wrapped=wrapped)
+    assert_exact(on_cpu(result), dense_policy(rows), 1e-4)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

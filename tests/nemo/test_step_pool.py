@@ -1,18 +1,23 @@
 """``pool="step"``: the gradient of one process on the whole batch."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from megatron.core import parallel_state
 
 import nemo_distloss as dl
 from nemo_distloss.losses import RankingLoss
+from nemo_distloss.megatron import forward_backward
+from nemo_distloss.megatron.weights import initialise
 from tests import dense_models
 from tests.losses.test_ranking import plain
-from tests.nemo.harness import run
+from tests.megatron.harness import start
+from tests.nemo.harness import VOCABULARY, run
 from tests.nemo.test_encoders import IN_BATCH, collate, encoder, ranking, triplets
-from tests.parity import assert_exact, layout_id, whole
+from tests.parity import assert_exact, copies, gradients, layout_id, whole
 
 POOLED = {"pooled": True, "variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
 QUERIES, POSITIVES = [0, 1, 2, 3, 4, 5, 6, 0], [0, 1, 2, 7, 4, 1, 6, 7]
@@ -59,6 +64,22 @@ def test_every_query_meets_every_positive(megatron_ranks, layout, pooling):
     assert_exact(results, lambda weights: dense_losses(weights, examples(), pooling).mean())
     pools = [dense_losses(whole(results, "weights"), pool, pooling) for pool in (held_out[:8], held_out[8:])]
     assert results[0].logged["val_loss"] == pytest.approx(torch.cat(pools).mean().item(), 1e-5)
+
+
+def in_ones_own_loop():
+    start(pp=2)
+    config = encoder(pipeline_model_parallel_size=2, pipeline_dtype=torch.float32, **POOLED).config
+    core = config.configure_model(SimpleNamespace(vocab_size=VOCABULARY))
+    initialise(core, 1, VOCABULARY)
+    ours = examples()[4 * parallel_state.get_data_parallel_rank() :][:4]
+    metrics = forward_backward(core, [with_ids(ours[:2]), with_ids(ours[2:])], RankingLoss(scale=5, pool="step"))
+    for parameter in core.parameters():
+        parameter.main_grad = parameter.grad
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=metrics["loss"])
+
+
+def test_forward_backward_serves_it_under_pp(megatron_ranks):
+    assert_exact(megatron_ranks(4, in_ones_own_loop), lambda weights: dense_losses(weights, examples()).mean())
 
 
 class ComparesItsPasses(RankingLoss):

@@ -83,7 +83,7 @@ def _model(tp, cp, vocab_size, settings):
     return DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True), core)
 
 
-def count_step(batch, *, tp=1, cp=1, vocab_size=VOCABULARY, stock=False, head=None, **settings):
+def count_step(batch, *, tp=1, cp=1, vocab_size=VOCABULARY, stock=False, head=None, loss=None, **settings):
     """The events of a model's second step, which has two micro-batches, and those of the head in the first of them.
 
     The head's events run from the final norm's output to that output's gradient, so they include the loss function
@@ -102,7 +102,7 @@ def count_step(batch, *, tp=1, cp=1, vocab_size=VOCABULARY, stock=False, head=No
     with last_rank_of(tp * cp), has_apex, torch.compiler.set_stance("force_eager"), counts:
         model = _model(tp, cp, vocab_size, settings)
         model.module.decoder.final_layernorm.register_forward_hook(mark_both_ends)
-        step = ours.ForwardStep(vocab_size=vocab_size, num_microbatches=2, **(head or {}))
+        step = ours.ForwardStep(loss, vocab_size=vocab_size, num_microbatches=2, **(head or {}))
         schedule = partial(get_forward_backward_func(), num_microbatches=2, seq_length=TOKENS, micro_batch_size=1)
         for _ in range(2):
             model.zero_grad_buffer()

@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import nemo_distloss as dl
+from nemo_distloss import rl
 from nemo_distloss.kernels import gemm
+from nemo_distloss.kernels.interface import SUM_EXP
+from nemo_distloss.kernels.torch import kernel as torch_kernel
+from nemo_distloss.losses import PolicyLoss
 from tests.null_gpu.counts import Counts, exposed, total
 
 pytestmark = pytest.mark.gpu
@@ -104,3 +108,82 @@ def test_the_experts_have_no_host_sync_with_grouped_mm():
     step, _ = count_step(micro_batch(), **experts)
     assert syncs(step) == []
     assert sum(event.name == "_grouped_mm" for event in step) == 2 * 6
+
+
+QWEN = 151936
+TRAINED = 2867  # 35% of the tokens
+
+
+@pytest.fixture
+def equal_logits(monkeypatch):
+    """Logits of this size get no values. So the kernel that finishes the rows is given those of equal logits."""
+    finish_rows = torch_kernel.finish_rows
+
+    def finish(parts, *others):
+        stats = torch.zeros_like(parts)
+        stats[..., SUM_EXP] = 1
+        return finish_rows(stats, *others)
+
+    monkeypatch.setattr(torch_kernel, "finish_rows", finish)
+
+
+def advantages():
+    return (torch.randperm(TOKENS) < TRAINED).float()
+
+
+def rows_and_syncs(loss):
+    """How many rows the GEMMs multiply in all, and the host syncs."""
+    inputs = [torch.empty(n, HIDDEN, device="cuda", dtype=torch.bfloat16, requires_grad=True) for n in (TOKENS, QWEN)]
+    labels, weights = torch.randint(QWEN, (TOKENS,), device="cuda"), advantages().cuda()
+    with Counts() as counts:
+        torch.autograd.grad(loss(*inputs, labels, weights), inputs)
+    return round(total(counts.events, "flops") / (2 * HIDDEN * QWEN)), total(counts.events, "syncs")
+
+
+def summed(told=False, **options):
+    def loss(hidden, weight, labels, weights):
+        head = dl.Head.from_hidden(hidden, weight, **options)
+        head = head.trained_at(weights != 0, everywhere=True) if told else head
+        return head.sum_over_tokens(lambda tokens, weights: tokens.log_probs * weights, labels, weights).loss
+
+    return loss
+
+
+def by_token(**options):
+    return lambda *inputs: dl.linear_token_log_probs(*inputs[:3], **options).log_probs @ inputs[3]
+
+
+def over_a_support(hidden, weight, labels, weights):
+    return by_token(support=labels[:, None] // torch.arange(1, 33, device="cuda"))(hidden, weight, labels, weights)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows", "host_syncs"),
+    [
+        (summed(), TOKENS + 2 * TRAINED, 2),
+        (summed(told=True, schedule="chunk"), TOKENS + 2 * TRAINED, 1),
+        (summed(skip_ignored=False), 3 * TOKENS, 0),
+        (by_token(schedule="recompute"), TOKENS + 3 * TRAINED, 2),
+        (lambda *inputs: rl.linear_cross_entropy(*inputs[:3])[0] @ inputs[3], TOKENS + 3 * TRAINED, 1),
+        (over_a_support, 0, 0),
+    ],
+    ids=["sum", "told", "no skipping", "recompute", "verl", "support"],
+)
+def test_only_rows_with_a_gradient_are_multiplied_in_backward(equal_logits, loss, rows, host_syncs):
+    assert rows_and_syncs(loss) == (rows, host_syncs)
+
+
+def test_chunk_looks_for_them_only_in_its_last_chunk(equal_logits):
+    rows, host_syncs = rows_and_syncs(summed(schedule="chunk"))
+    assert rows == pytest.approx(3 * TOKENS - 2 * 0.65 * TOKENS / 4, rel=0.01)
+    assert host_syncs == 2
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 8}, {"tp": 2, "cp": 2}], ids=str)
+@pytest.mark.parametrize("may_clip", [False, True])
+def test_a_step_knows_its_zero_advantages_beforehand(equal_logits, layout, may_clip):
+    old = {"old_log_probs": torch.zeros(1, TOKENS)} if may_clip else {}
+    batch = micro_batch(QWEN, advantages=(torch.arange(TOKENS) % 4 == 0)[None].float(), **old)
+    step, head = count_step(batch, vocab_size=QWEN, loss=PolicyLoss(), **layout)
+    assert len(syncs(step)) == 2 * may_clip  # one for each micro-batch
+    assert total(head, "flops") == 2 * HIDDEN * QWEN * TOKENS * 1.5 / layout.get("tp", 1) / layout.get("cp", 1)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import nemo_distloss as dl
 from nemo_distloss import rl
-from nemo_distloss.kernels.cpu import thin_gemms
+from nemo_distloss.kernels import thin_gemms
 from nemo_distloss.losses import PolicyLoss
 from tests import dense
 from tests.costs import Costs

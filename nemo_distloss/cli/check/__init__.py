@@ -17,14 +17,18 @@ from nemo_distloss.cli.world import join_world, leave_world, local_device, world
 
 
 def check_rank(
-    sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool, on_gloo: bool = False
+    sizes: dict[str, int], loss: str | None, per_token: bool, callback: bool, on_gloo: bool = False, step: bool = False
 ) -> dict[str, Any]:
     layout, device = Layout(**sizes), local_device()
-    if loss is None:
+    verdict = None
+    if step:
+        from nemo_distloss.cli.check.step import check_step
+
+        rows = list(check_step(layout, per_token))
+    elif loss is None:
         join_world(world_store(), on_gloo=on_gloo)
         problems = Problems(layout, device)
         rows = sorted([*check_ops(problems), *check_post_training(problems)])
-        verdict = None
     else:
         from nemo_distloss.cli.check.schedule import check_loss
 
@@ -53,12 +57,17 @@ def check_rank(
 
 
 def run(options: Namespace) -> int:
-    if options.loss is None and (options.per_token or options.no_callback or options.pp > 1):
-        raise ValueError("--pp, --per-token and --no-callback concern Megatron's schedule, so they need --loss")
-    if options.loss is not None and options.ep > 1:
-        raise ValueError("--loss runs a model without experts, so it takes no --ep")
-    if options.loss is not None and options.gloo:
-        raise ValueError("--loss runs NeMo, which needs a GPU for each rank, so it takes no --gloo")
+    with_model = "--step" if options.step else options.loss and "--loss"
+    if options.step and options.loss is not None:
+        raise ValueError("--step checks forward_backward with PolicyLoss, so it takes no --loss")
+    if options.no_callback and options.loss is None:
+        raise ValueError("--no-callback concerns a NeMo reduction, so it needs --loss")
+    if not with_model and (options.per_token or options.pp > 1):
+        raise ValueError("--pp and --per-token concern Megatron's schedule, so they need --loss or --step")
+    if with_model and options.ep > 1:
+        raise ValueError(f"{with_model} runs a model without experts, so it takes no --ep")
+    if with_model and options.gloo:
+        raise ValueError(f"{with_model} runs Megatron, which needs a GPU for each rank, so it takes no --gloo")
     sizes = {name: getattr(options, name) for name in ("tp", "cp", "pp", "ep")}
     ranks = int(os.environ.get("WORLD_SIZE", "1")) if is_a_rank() else None
     model_ranks = max(1, options.tp * options.cp * options.pp)
@@ -71,6 +80,7 @@ def run(options: Namespace) -> int:
         "per_token": options.per_token,
         "callback": not options.no_callback,
         "on_gloo": options.gloo,
+        "step": options.step,
     }
     if ranks is None:
         if 0 < torch.cuda.device_count() < layout.ranks and not options.gloo:

@@ -78,6 +78,46 @@ def _from_hidden_states(problems: Problems, dtype: torch.dtype) -> Iterator[Row]
     yield problems.compare("linear_log_probs_at", found, _log_softmax(logits).gather(1, ids), ours, whole, cut)
 
 
+def _with_less_work(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
+    """Rows without a gradient, and columns outside a support."""
+    labels = problems.labels[0]
+    advantages = (problems.draw(len(labels)) + 2) * (torch.arange(len(labels), device=labels.device) % 3 != 1)
+    support = (problems.draw(len(labels), 6).abs() * 1e4).long() % SIZE
+    support[:, 1] = support[:, 0]
+    support[::2, 2:] = -1
+
+    def cut(hidden: Tensor, weight: Tensor) -> list[Tensor]:
+        return [hidden.chunk(problems.layout.tp)[problems.tp.rank()], weight[problems.columns]]
+
+    def plain(logits: Tensor) -> Tensor:
+        return _log_softmax(logits).gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels != IGNORE_INDEX)
+
+    whole = leaves([problems.draw(len(labels), WIDTH), problems.draw(problems.padded, WIDTH) / 4], torch.float64)
+    ours = leaves(cut(*whole), dtype)
+    logits = F.linear(*whole)
+    schedules: Any = {"chunk": 5, "keep": None, "recompute": 5}
+    for schedule, rows in schedules.items():
+        head = dl.Head.from_hidden(
+            *ours, vocab=problems.vocab, sequence_parallel=True, schedule=schedule, chunk_size=rows
+        )
+        found = head.sum_over_tokens(
+            lambda tokens, a: tokens.log_probs * a, labels, advantages, temperature=_TEMPERATURE
+        )
+        expected = (plain(logits) * advantages).sum()
+        yield problems.compare(f"rows without a gradient, {schedule}", found.loss, expected, ours, whole, cut)
+    ids = torch.cat([labels[:, None], support], dim=1)
+    is_kept = (torch.arange(problems.padded, device=ids.device) == ids[..., None]).any(1)
+    expected = plain(logits.masked_fill(~is_kept, -1e4))
+    log_probs = head.token_log_probs(labels, temperature=_TEMPERATURE, support=support).log_probs
+    yield problems.compare("linear_token_log_probs, support", log_probs, expected, ours, whole, cut)
+    own = leaves([logits[:, problems.columns]], dtype)
+    log_probs = dl.token_log_probs(
+        own[0], labels, vocab=problems.vocab, temperature=_TEMPERATURE, support=support
+    ).log_probs
+    sides: tuple[Any, Any, Any] = own, [logits], lambda grad: [grad[:, problems.columns]]
+    yield problems.compare("token_log_probs, support", log_probs, expected, *sides)
+
+
 class _PackedBatch:
     """Three sequences in one row, of which this rank has its positions and its columns."""
 
@@ -122,6 +162,18 @@ def _policy_losses(problems: Problems) -> Iterator[Row]:
         loss = PolicyLoss(kind, average="sequence", kl_weight=0.1, entropy_weight=0.01, temperature=_TEMPERATURE)
         yield batch.compare(f"PolicyLoss, {kind}", loss, fields, plain)
 
+    weights = torch.zeros_like(old)
+    for tokens in batch.sequences:
+        weights[tokens] = (old - ref)[tokens].sum().exp().clamp(max=2)
+    advantages = advantages + 0.5 * (ref - log_probs.detach())
+    moves = log_probs.detach().exp() - old.exp()
+    is_inside = torch.where(advantages > 0, moves <= 2e-5, moves >= -2e-5)
+    plain = -advantages * weights * (log_probs.detach() - old).exp() * is_inside * log_probs
+    options: Any = {"rollout_correction": "truncate", "rollout_level": "sequence", "distillation_weight": 0.5}
+    loss = PolicyLoss("dppo", clip_low=2e-5, clip_high=2e-5, average="sequence", temperature=_TEMPERATURE, **options)
+    fields |= {"rollout_log_probs": ref, "teacher_log_probs": ref}
+    yield batch.compare("PolicyLoss, dppo, weights, a teacher", loss, fields, plain)
+
 
 def _top_k_distillation(problems: Problems) -> Iterator[Row]:
     def with_the_rest(log_probs: Tensor) -> Tensor:
@@ -138,5 +190,6 @@ def check_post_training(problems: Problems) -> Iterator[Row]:
     for dtype in LIMITS:
         yield from _from_logits(problems, dtype)
         yield from _from_hidden_states(problems, dtype)
+        yield from _with_less_work(problems, dtype)
     yield from _policy_losses(problems)
     yield from _top_k_distillation(problems)

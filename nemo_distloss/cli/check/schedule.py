@@ -15,18 +15,13 @@ import nemo_distloss.nemo  # noqa: F401  # isort: skip  (first, so that a missin
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
 from nemo.lightning.megatron_parallel import MegatronLossReduction
 from torch import Tensor
 
-from nemo_distloss import cpu
 from nemo_distloss.cli.check.layout import Layout, Row, error
-from nemo_distloss.cli.world import join_world, leave_world, world_store
+from nemo_distloss.cli.check.model import LIMIT, SmallGpt, alone_before, gradient_of, side_by_side
 from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
 from nemo_distloss.losses import Loss
@@ -35,11 +30,7 @@ from nemo_distloss.megatron import FusedHead
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.megatron.batch.slicing import this_ranks_part
 from nemo_distloss.megatron.step.uncounted import EqualCounts
-from nemo_distloss.megatron.weights import initialise, pieces
-from nemo_distloss.models.layers.specs import gpt_block
 from nemo_distloss.nemo.reductions import Reduction, counterpart
-
-_LIMIT = 1e-4
 
 
 def _load(path: str) -> Any:
@@ -63,8 +54,10 @@ class _Unguarded(EqualCounts):
 
 class _Trial:
     def __init__(self, path: str, layout: Layout, per_token: bool, callback: bool) -> None:
-        self.path, self.layout, self.per_token, self.callback = path, layout, per_token, callback
-        self.vocabulary, self.rows, self.length = 64 * layout.tp, 4 * layout.dp, 16 * layout.cp
+        self.path = path
+        self.callback = callback
+        self.gpt = SmallGpt(layout, per_token)
+        self.vocabulary, self.rows, self.length = self.gpt.vocabulary, 4 * layout.dp, self.gpt.length
 
     def _batch(self, even: bool) -> dict[str, Tensor]:
         generator, shape = torch.Generator().manual_seed(0), (self.rows, self.length)
@@ -76,31 +69,9 @@ class _Trial:
         )
         return {"tokens": tokens, "labels": labels, "loss_mask": mask.float(), "position_ids": positions}
 
-    def _model(self, layout: Layout) -> Any:
-        tensor_parallel.model_parallel_cuda_manual_seed(1)
-        config = TransformerConfig(
-            tensor_model_parallel_size=layout.tp,
-            pipeline_model_parallel_size=layout.pp,
-            context_parallel_size=layout.cp,
-            num_layers=self.layout.pp,
-            hidden_size=16 * self.layout.tp,
-            num_attention_heads=2 * self.layout.tp,
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
-            init_method_std=0.2,
-            pipeline_dtype=torch.float32,
-            calculate_per_token_loss=self.per_token,
-            finalize_model_grads_func=finalize_model_grads,
-        )
-        ends = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
-        model = GPTModel(config, gpt_block(config), self.vocabulary, self.length, *ends).cuda()
-        model.model_type = ModelType.encoder_or_decoder
-        initialise(model, 1, self.vocabulary)
-        return DistributedDataParallel(config, DistributedDataParallelConfig(), model)
-
     def step(self, layout: Layout, micro_batch: int, even: bool) -> tuple[Tensor, list[Any]]:
         """The reported loss, and this rank's pieces of the gradient."""
-        model, loss = self._model(layout), _load(self.path)
+        model, loss = self.gpt.build(layout), _load(self.path)
         place = parallel_state.get_data_parallel_rank()
         ours = torch.arange(self.rows).view(layout.dp, -1, micro_batch)[place]
         groups = Groups.find()
@@ -128,15 +99,11 @@ class _Trial:
             seq_length=self.length,
             micro_batch_size=micro_batch,
         )
-        for parameter in model.parameters():
-            parameter.data = parameter.main_grad
-        return from_last_rank(loss.reduce(reports).cpu() if reports else torch.empty(0), groups.pp), list(
-            pieces(model.module)
-        )
+        return from_last_rank(loss.reduce(reports).cpu() if reports else torch.empty(0), groups.pp), gradient_of(model)
 
 
 def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:
-    if even.gradient > _LIMIT:
+    if even.gradient > LIMIT:
         factors = {"DP": layout.dp, "CP": layout.cp, "DP * CP": layout.dp * layout.cp, "the number of micro-batches": 4}
         names = [
             f"{verb} {name}"
@@ -146,9 +113,9 @@ def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:
         ]
         cause = f": it is {' or '.join(names)}" if names else ""
         return f"The gradient depends on the layout with any masks. It is {ratio:.3g} times the true one{cause}."
-    if uneven.gradient > _LIMIT:
+    if uneven.gradient > LIMIT:
         return "The gradient depends on the layout: it is right only with even masks, as a mean of means is."
-    if max(even.value, uneven.value) > _LIMIT:
+    if max(even.value, uneven.value) > LIMIT:
         return "The gradient does not depend on the layout, but the reported loss does."
     return "The gradient does not depend on the layout."
 
@@ -156,24 +123,16 @@ def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:
 def check_loss(path: str, layout: Layout, per_token: bool, callback: bool) -> tuple[list[Row], str]:
     """Each rank makes the reference in a world of its own, and only then joins the others."""
     _load(path)
-    if not torch.cuda.is_available():
-        cpu.enable()
     trial, results = _Trial(path, layout, per_token, callback), {}
-    store = world_store()  # first, or a socket of the lone world might take its port
-    join_world(dist.HashStore(), alone=True)
-    parallel_state.initialize_model_parallel()
-    references = {even: trial.step(Layout(), trial.rows, even) for even in (True, False)}
-    parallel_state.destroy_model_parallel()
-    leave_world()
-    join_world(store)
-    parallel_state.initialize_model_parallel(layout.tp, layout.pp, context_parallel_size=layout.cp)
+    with alone_before(layout):
+        references = {even: trial.step(Layout(), trial.rows, even) for even in (True, False)}
     for even, (true_value, true_pieces) in references.items():
-        (value, found), whole = trial.step(layout, 1, even), {(p.key, p.place): p.data for p in true_pieces}
-        actual, expected = [p.data for p in found], [whole[p.key, p.place][p.region] for p in found]
+        value, found = trial.step(layout, 1, even)
+        actual, expected = side_by_side(found, true_pieces)
         errors = torch.tensor([error([value], [true_value]), error(actual, expected)]).nan_to_num(torch.inf).cuda()
         dist.all_reduce(errors, dist.ReduceOp.MAX)
         norms = [torch.cat([x.flatten() for x in side]).norm().item() for side in (actual, expected)]
-        row = Row(f"{'even' if even else 'uneven'} masks, 4 micro-batches", errors[0].item(), errors[1].item(), _LIMIT)
+        row = Row(f"{'even' if even else 'uneven'} masks, 4 micro-batches", errors[0].item(), errors[1].item(), LIMIT)
         results[even] = row, norms[0] / norms[1]
     (even_row, ratio), (uneven_row, _) = results.values()
     return [even_row, uneven_row], _verdict(even_row, uneven_row, ratio, layout)

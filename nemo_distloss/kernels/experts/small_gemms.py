@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from nemo_distloss.kernels.cpu.mkl import Matrices, batched_gemms, has_batched_gemms
+from nemo_distloss.kernels.mkl import Matrices, batched_gemms, has_batched_gemms
 
 
 def _is_batched(out: Tensor, sizes: Sequence[int]) -> bool:

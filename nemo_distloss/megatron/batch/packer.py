@@ -22,11 +22,11 @@ from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
 def _obstacle_to_packing(model: nn.Module, core: LanguageModule) -> str | None:
     for layer in attention_layers(core):
-        kernel = layer.core_attention
+        kernel = layer.get_submodule("core_attention")
         if isinstance(kernel, DotProductAttention) or not forward_takes(kernel, "packed_seq_params"):
             return (
                 f"its attention, {type(kernel).__name__}, cannot take packed rows. "
-                "Use Transformer Engine's, or nemo_distloss.models.layers.local.Attention"
+                "Use Transformer Engine's layers, or those of nemo_distloss.models.layers.gpt.gpt_block"
             )
         if getattr(layer, "attn_mask_type", None) not in (AttnMaskType.causal, AttnMaskType.padding_causal):
             return f"its attention is not causal, but {getattr(layer, 'attn_mask_type', None)}"

@@ -97,7 +97,7 @@ class Readers:
 class AllRead(Readers):
     """For micro-batches that every rank is given, so that none has to ask."""
 
-    def of(self, *_: object) -> Literal["all"]:  # type: ignore[override]
+    def of(self, *_: object) -> Literal["all"]:
         return "all"
 
     def check_every_stage_knows(self, core: LanguageModule, batch: MicroBatch) -> None:

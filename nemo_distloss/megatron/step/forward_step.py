@@ -172,7 +172,7 @@ class ForwardStep:
             for batch in (load() for load in loaders):
                 look(batch, run_model(self._head, self._forward, context, model, batch)[0])
 
-        options = {"counts_rows": self._head.skips_rows, "are_final": self._forward is default_forward}
+        options: dict[str, Any] = {"counts_rows": self._head.skips_rows, "are_final": self._forward is default_forward}
         return prepare_step(context, loaders, run_ahead, trains=core.training, **options)
 
     def _loss_func(

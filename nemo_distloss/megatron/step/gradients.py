@@ -26,7 +26,7 @@ class _WithoutDdp(nn.Module):
         self.ddp_config = DistributedDataParallelConfig()
 
     def finish_grad_sync(self, **_: object) -> None:
-        groups = groups_of(self.module, *(["expert_dp"] if self.config.num_moe_experts else []))
+        groups = groups_of(self.module, "expert_dp") if self.config.num_moe_experts else groups_of(self.module)
         for parameter in filter(lambda each: each.requires_grad, self.parameters()):
             if parameter.grad is None:  # another rank may have one
                 parameter.grad = torch.zeros_like(parameter)

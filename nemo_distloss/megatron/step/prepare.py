@@ -135,7 +135,7 @@ def _count_with_hints(
                 else:
                     found.extend([None, None])
 
-    context = count_step(context, batches(), are_final, left_out and PartlyLoaded(left_out, unread))
+    context = count_step(context, batches(), are_final, None if left_out is None else PartlyLoaded(left_out, unread))
     on_device = [count for count in found if count is not None and not count.is_cpu]
     read = iter(torch.stack(on_device).tolist() if on_device else ())
     rows = (None if count is None else int(count) if count.is_cpu else next(read) for count in found)

@@ -118,7 +118,8 @@ def recut(
     parts = [join(_fetch(ours, first, list(wanted), packer) or [filler]) for wanted in zip(*plan, strict=True)]
     length = max(sum(packer.sizes(part)) for part in parts) if packer.needs_one_length else 0
 
-    positions, sequences, kept_positions, kept_sequences, tokens = sum(each.counts for each in offers).tolist()
+    totals = torch.stack([each.counts for each in offers]).sum(0)
+    positions, sequences, kept_positions, kept_sequences, tokens = totals.tolist()
     micro_batches = len(parts) * size_of(group)
     means = {"mean_sizes": (max(1, tokens) / micro_batches, max(1, kept_sequences) / micro_batches)}
     return Recut(

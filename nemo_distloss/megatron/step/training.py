@@ -17,6 +17,7 @@ from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.stacks.instances import kept_on
 from nemo_distloss.megatron.stacks.loops import Loop
 from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.megatron.stacks.settings import check_pipeline
 from nemo_distloss.megatron.step.forward_step import default_forward, new_context, run_model
 from nemo_distloss.megatron.step.gradients import finishing_gradients
 from nemo_distloss.megatron.step.needs import check_counts_are_kept, check_examples_are_independent, needs_of_training
@@ -57,6 +58,7 @@ def forward_backward(
     """
     objective = Objective(loss)
     chunks = chunks_of(model)
+    check_pipeline(language_model(chunks[0]).config)
     batches = listed(micro_batches)
     new_head = FusedHead(vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored)
     # The head says each thing once, and checks the known gradient scale with a host sync only once.

@@ -6,7 +6,7 @@ MKL shares such a GEMM out by rows, so every thread repacks the whole weight. He
 import torch
 from torch import Tensor
 
-from nemo_distloss.kernels.cpu.mkl import Matrices, batched_gemms, has_batched_gemms
+from nemo_distloss.kernels.mkl import Matrices, batched_gemms, has_batched_gemms
 
 _MOST_ROWS = 1024
 _PART_BYTES = 2**24  # the least of the weight that is worth a GEMM of its own
