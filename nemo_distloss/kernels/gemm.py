@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.thin_gemms import is_thin, thin_matmul
 
 
 @cache
@@ -40,9 +39,7 @@ def uses_apex(like: Tensor) -> bool:
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
     """``out += left @ right`` if ``add``, otherwise ``out[:] = left @ right``. Only ``out``'s dtype is rounded to."""
     is_for_cublas = out.is_cuda and out.dtype == torch.float32 and left.numel() > 0
-    if not add and is_thin(out, left, right):
-        thin_matmul(out, left, right)
-    elif out.dtype == left.dtype:
+    if out.dtype == left.dtype:
         out.addmm_(left, right, beta=int(add))
     elif is_for_cublas and _has_out_dtype(out.device):
         torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)

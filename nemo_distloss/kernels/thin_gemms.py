@@ -1,6 +1,6 @@
-"""A few rows times a large weight, on a CPU.
+"""The logits of a few rows, on a CPU.
 
-MKL shares such a GEMM out by rows, so every thread repacks the whole weight. Here each takes a part of the weight.
+Threads that share such a GEMM spend a tenth of it on repacking the weight. Here each takes whole parts of the weight.
 """
 
 import torch
@@ -9,36 +9,32 @@ from torch import Tensor
 from nemo_distloss.kernels.mkl import Matrices, batched_gemms, has_batched_gemms
 
 _MOST_ROWS = 1024
-_PART_BYTES = 2**24  # the least of the weight that is worth a GEMM of its own
+_PART_BYTES = 3 * 2**20
+_LEAST_PARTS = 4  # for each thread
 
 
-def _parts(right: Tensor) -> int:
-    return min(torch.get_num_threads(), right.nbytes // _PART_BYTES)
+def _parts(weight: Tensor) -> int:
+    """The same number for each thread, or 0 if there would be too few."""
+    threads = torch.get_num_threads()
+    each = min(len(weight), weight.nbytes // _PART_BYTES) // threads
+    return each * threads if threads > 1 and each >= _LEAST_PARTS else 0
 
 
-def is_thin(out: Tensor, left: Tensor, right: Tensor) -> bool:
-    """Whether ``thin_matmul`` can do ``left @ right``, and gains by it."""
-    if not (out.is_cpu and 0 < len(left) <= _MOST_ROWS and _parts(right) > 1 and out.dtype == left.dtype):
+def is_thin(out: Tensor, hidden: Tensor, weight: Tensor) -> bool:
+    """Whether ``thin_linear`` can take these, and gains by it."""
+    if not (out.is_cpu and 0 < len(hidden) <= _MOST_ROWS and _parts(weight) and out.dtype == hidden.dtype):
         return False
-    has_rows = all(each.stride(1) == 1 and each.stride(0) >= each.shape[1] for each in (out, left))
-    return has_rows and (right.is_contiguous() or right.T.is_contiguous()) and has_batched_gemms(out)
+    return hidden.is_contiguous() and weight.is_contiguous() and has_batched_gemms(out)
 
 
-def _located(parts: tuple[Tensor, ...]) -> Matrices:
-    is_transposed = parts[0].stride(1) != 1
-    return Matrices([part.data_ptr() for part in parts], parts[0].stride(int(is_transposed)), is_transposed)
-
-
-def thin_matmul(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """``out[:] = left @ right``, with the longer side of ``right`` cut into parts."""
-    count = _parts(right)
-    if right.shape[1] >= len(right):
-        sums = None
-        operands = (left,) * count, right.tensor_split(count, 1), out.tensor_split(count, 1)
-    else:
-        sums = out.new_empty(count, *out.shape)
-        operands = left.tensor_split(count, 1), right.tensor_split(count), sums.unbind()
-    shapes = [(len(left), part.shape[1], len(part)) for part in operands[1]]
-    batched_gemms(out.dtype, shapes, _located(operands[0]), _located(operands[1]), _located(operands[2]))
-    if sums is not None:
-        torch.sum(sums, 0, out=out)
+def thin_linear(out: Tensor, hidden: Tensor, weight: Tensor) -> None:
+    """``out[:] = hidden @ weight.T``, where ``out`` has unit stride along a row."""
+    rows, width = hidden.shape
+    parts = weight.tensor_split(_parts(weight))
+    batched_gemms(
+        out.dtype,
+        [(rows, len(part), width) for part in parts],
+        Matrices([hidden.data_ptr()] * len(parts), width),
+        Matrices([part.data_ptr() for part in parts], width, is_transposed=True),
+        Matrices([part.data_ptr() for part in out.tensor_split(len(parts), 1)], out.stride(0)),
+    )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nemo_distloss._numbers import round_up
 from nemo_distloss.kernels.gemm import matmul_into, uses_apex
-from nemo_distloss.kernels.thin_gemms import is_thin
+from nemo_distloss.kernels.thin_gemms import is_thin, thin_linear
 
 ALIGN = 64  # GEMMs are fastest when their rows and columns are multiples of this
 _VECTOR = 8  # and a GPU's fast GEMMs need multiples of this, which is 16 bytes of a 16-bit dtype
@@ -55,10 +55,12 @@ class Linear:
         slab = slab or self.columns
         columns = self.with_padding(slab)
         out = corner(memory, len(hidden), columns)
-        if out.dtype != hidden.dtype or is_thin(out, hidden, self.weight[columns].T):
+        if out.dtype != hidden.dtype:
             matmul_into(out, hidden, self.weight[columns].T, add=False)
             if self.bias is not None:
                 out.add_(self.bias[columns])
+        elif self.bias is None and is_thin(out, hidden, self.weight[columns]):
+            thin_linear(out, hidden, self.weight[columns])
         elif self.bias is None:
             torch.mm(hidden, self.weight[columns].T, out=out)
         else:

@@ -102,8 +102,8 @@ def test_a_nan_comes_through_a_gradient_of_zero():
 def test_thin_gemms_give_the_same(monkeypatch):
     monkeypatch.setattr(thin_gemms, "_PART_BYTES", 64)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    inputs, labels = (*factors(), leaf(torch.randn(SIZE))), torch.randint(31, (ROWS,))
-    loss = dl.linear_cross_entropy(*inputs[:2], labels, bias=inputs[2], vocab=dl.Vocab(31), chunk_size=7)
+    inputs, labels = factors(), torch.randint(31, (ROWS,))
+    loss = dl.linear_cross_entropy(*inputs, labels, vocab=dl.Vocab(31), chunk_size=7)
     plain = dense.cross_entropy(F.linear(*(each.double() for each in inputs))[:, :31], labels)
     for grads in zip(torch.autograd.grad(loss, inputs), torch.autograd.grad(plain, inputs), strict=True):
         assert_near(*grads)
