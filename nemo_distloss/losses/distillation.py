@@ -65,7 +65,7 @@ class DistillationLoss(Loss):
         "teacher_ids": Field("token", padding=-1),
     }
     batch_keys = ("labels", "loss_mask", "cu_seqlens", *batch_fields)
-    head_use = HeadUse("distillation_loss")
+    head_use = HeadUse("distillation_loss", masks_fields=True)
 
     def __post_init__(self) -> None:
         Divergence(self.kind, self.beta, self.temperature)

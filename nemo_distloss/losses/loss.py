@@ -17,8 +17,8 @@ from nemo_distloss.losses.batch import Batch, Field
 class HeadUse(NamedTuple):
     """What a loss declares about how ``terms`` uses the head, which lets the fused head take its fast path.
 
-    The head checks each promise where it relies on one. ``forward_backward(max_tokens=...)`` relies on the last two for
-    tokens that it never runs, so ``terms`` must not read the hidden states there either.
+    The head checks each promise where it relies on one. ``forward_backward(max_tokens=...)`` cannot check them for
+    tokens that it never runs, so ``terms`` must read neither hidden states nor labels where ``weights`` is 0.
 
     Attributes:
         term: The term whose value is the head's sum over tokens, unchanged. The step then knows its gradient scale
@@ -28,11 +28,14 @@ class HeadUse(NamedTuple):
         trained: A function of the loss and the batch that is false only at tokens whose loss and gradient are 0,
             whatever the model gives, as at an advantage of 0. It may return ``None`` for all the unmasked tokens. The
             step counts them for ``Head.trained_at``, and a sequence without any need not run.
+        masks_fields: ``terms`` reads its per-token fields only where ``weights`` is not 0. Otherwise ``max_tokens``
+            keeps every token at which one of them has a value.
     """
 
     term: str | None = None
     weights: Callable[[Batch], Tensor] = token_weights
     trained: Callable[[Any, Batch], Tensor | None] | None = None
+    masks_fields: bool = False
 
 
 class Loss(ABC):

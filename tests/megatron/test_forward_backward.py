@@ -15,6 +15,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from nemo_distloss.losses import (
     DistillationLoss,
     Field,
+    HeadUse,
     Loss,
     MaskedTokenLoss,
     PolicyLoss,
@@ -27,7 +28,18 @@ from nemo_distloss.megatron.weights import initialise
 from nemo_distloss.models.layers.local import Norm
 from tests import dense, dense_models
 from tests.dense import assert_near
-from tests.megatron.harness import LENGTH, VOCABULARY, gpt, gpt_in_ddp, layer_spec, micro_batches, since, start, text
+from tests.megatron.harness import (
+    LENGTH,
+    VOCABULARY,
+    gpt,
+    gpt_in_ddp,
+    layer_spec,
+    micro_batches,
+    packed_text,
+    since,
+    start,
+    text,
+)
 from tests.megatron.test_post_training import TEACHER_WEIGHT, VARIABLE, logits_of, split
 from tests.own_losses import Spread, dense_spread
 from tests.parity import assert_exact, copies, gradients, layout_id, whole
@@ -268,8 +280,9 @@ def test_an_moe_runs_what_its_statistics_need(megatron_ranks, layout, z_weight):
 def test_a_balance_loss_is_that_of_the_whole_step(megatron_ranks, settings, max_tokens):
     """``aux_loss`` belongs to a micro-batch, so that holds only if there is one."""
     settings = EXPERTS | settings | {"moe_aux_loss_coeff": 0.5}
+    rows = rollouts() | {"padding_mask": torch.arange(LENGTH) >= torch.tensor(ENDS)[:, None]}
     cut, given = (
-        whole(megatron_ranks(1, stepped, [rollouts()], PolicyLoss(), {"max_tokens": each}, **settings), "grads")
+        whole(megatron_ranks(1, stepped, [rows], PolicyLoss(), {"max_tokens": each}, **settings), "grads")
         for each in (max_tokens, None)
     )
     for key, grad in given.items():
@@ -319,6 +332,71 @@ def test_overlapped_reduction(megatron_ranks):
         2, stepped, micro_batches(rollouts()), PolicyLoss(), *options, ddp={"overlap_grad_reduce": True}
     )
     assert_exact(results, dense_policy(rollouts()))
+
+
+def after_a_step_without_a_gradient(batches):
+    core, model = models(ddp={"overlap_grad_reduce": True})
+    for scale in (0, 1):
+        ours = [batch | {"advantages": scale * batch["advantages"]} for batch in this_replicas(batches)]
+        metrics = forward_backward(model, ours, PolicyLoss(), vocab_size=VOCABULARY)
+    with pytest.raises(ValueError, match="give forward_backward that wrapper"):
+        forward_backward(core, ours, PolicyLoss())
+    return SimpleNamespace(weights=copies([core]), grads=gradients([core]), loss=metrics["loss"])
+
+
+def test_ddp_reduces_again_after_a_step_without_a_gradient(megatron_ranks):
+    results = megatron_ranks(2, after_a_step_without_a_gradient, micro_batches(rollouts()))
+    assert_exact(results, dense_policy(rollouts()))
+
+
+class Rewarded(Loss):
+    batch_fields = {"rewards": Field("token")}  # noqa: RUF012
+    head_use = HeadUse()
+
+    def counts(self, batch):
+        return {"rewarded": batch["loss_mask"].sum()}
+
+    def terms(self, batch, output):
+        log_probs = output.token_log_probs(batch["labels"].masked_fill(~batch["loss_mask"], -100)).log_probs
+        return {"rewarded": -(sequence_sums(log_probs, batch) * sequence_sums(batch["rewards"], batch)).sum()}
+
+
+def test_a_reward_on_a_masked_last_token_is_kept_and_harmless_extras_are_taken(megatron_ranks):
+    ends = torch.tensor(ENDS)[:, None]
+    rows = rollouts() | {"rewards": torch.rand(12, 1) * (torch.arange(LENGTH) == ends.clamp(max=LENGTH - 1))}
+    rows["attention_mask"] = (torch.arange(LENGTH) <= ends).long()
+
+    def plain(weights):
+        log_probs = dense.log_probs_and_entropy(logits_of(weights, rows), rows["labels"])[0]
+        return -(log_probs * rows["rewards"].sum(1, keepdim=True))[rows["loss_mask"]].mean()
+
+    batches = [{key: value[:0] for key, value in rows.items()}, rows]
+    results = megatron_ranks(1, stepped, batches, Rewarded(), {"max_tokens": 50})
+    assert_exact(results, plain)
+    assert results[0].metrics["skipped_tokens"] == pytest.approx(1 - (sum(ENDS) + 10) / (12 * LENGTH))
+
+
+def with_megatrons_experts():
+    settings = EXPERTS | {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 0.1}
+    with pytest.raises(ValueError, match="seq_aux_loss would take a packed row for one sequence"):
+        forward_backward(gpt(start(**settings), ours=False), [rollouts()], PolicyLoss(), max_tokens=32)
+
+
+def test_megatrons_own_seq_aux_loss_is_refused(megatron_ranks):
+    megatron_ranks(1, with_megatrons_experts)
+
+
+@since(16)
+def test_a_row_that_the_cut_leaves_alone_keeps_the_z_loss_of_its_mtp_layer(megatron_ranks):
+    settings = EXPERTS | {"moe_z_loss_coeff": 0.5, "mtp_num_layers": 1}
+    cut, given = (
+        whole(
+            megatron_ranks(1, stepped, packed_text()[3:], MaskedTokenLoss(), {"max_tokens": each}, **settings), "grads"
+        )
+        for each in (16, None)
+    )
+    for key, grad in given.items():
+        assert_near(cut[key], grad)
 
 
 def test_a_loss_that_looks_ahead_under_pp(megatron_ranks):

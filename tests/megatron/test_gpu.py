@@ -64,6 +64,13 @@ def test_a_step_that_is_cut_anew_has_the_dense_gradient(wrapped, has_support):
     assert_exact(on_cpu(result), dense_policy(rows), 1e-4)
 
 
+@pytest.mark.parametrize("key", ["old_log_probs", "labels"])
+def test_a_batch_may_be_partly_on_the_device(key):
+    rows = rollouts()
+    result = harness.trained_on([rows | {key: rows[key].cuda()}], PolicyLoss())
+    assert_exact(on_cpu(result), dense_policy(rows), 1e-4)
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_experts_add_to_main_grad(overlap):
     """In fp32 each expert has GEMMs of its own. DDP's hook must get no gradient that it would have to add."""

@@ -75,7 +75,9 @@ class PolicyLoss(Loss):
 
     batch_fields: ClassVar = dict.fromkeys(("old_log_probs", "ref_log_probs", "rollout_log_probs"), Field("token"))
     batch_keys = ("labels", "loss_mask", "cu_seqlens", "advantages", "support_ids", "teacher_log_probs", *batch_fields)
-    head_use = HeadUse("policy_loss", trained=lambda loss, batch: loss._trained(loss._read(batch, torch.float64)))
+    head_use = HeadUse(
+        "policy_loss", trained=lambda loss, batch: loss._trained(loss._read(batch, torch.float64)), masks_fields=True
+    )
     maxima = ("max_ratio",)
 
     def __post_init__(self) -> None:

@@ -49,7 +49,7 @@ class MaskedTokenLoss(Loss):
     average: str = "token"
 
     batch_keys: ClassVar[tuple[str, ...]] = ("labels", "loss_mask", "cu_seqlens")
-    head_use = HeadUse("lm_loss")
+    head_use = HeadUse("lm_loss", masks_fields=True)
 
     def __post_init__(self) -> None:
         check_choice("average", self.average, ("token", "sequence"))

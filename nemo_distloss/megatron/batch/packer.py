@@ -15,7 +15,7 @@ from nemo_distloss.losses.batch import COMMON_FIELDS, Field, MicroBatch
 from nemo_distloss.megatron.batch.examples import Examples
 from nemo_distloss.megatron.batch.masks import attention_layers
 from nemo_distloss.megatron.batch.slicing import multiple_for_a_rank
-from nemo_distloss.megatron.stacks.model import forward_takes, groups_of, language_model
+from nemo_distloss.megatron.stacks.model import RELEASE, forward_takes, groups_of, language_model
 from nemo_distloss.megatron.stacks.settings import cuda_graph_setting
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
@@ -32,6 +32,8 @@ def _obstacle_to_packing(model: nn.Module, core: LanguageModule) -> str | None:
             return f"its attention is not causal, but {getattr(layer, 'attn_mask_type', None)}"
     if not forward_takes(model, "packed_seq_params"):
         return f"the forward of {type(core).__name__} takes no packed_seq_params"
+    if core.config.mtp_num_layers and RELEASE < (0, 16):
+        return "mtp_num_layers needs Megatron-Core 0.16 for packed rows"
     if getattr(core, "position_embedding_type", None) == "mrope":
         return "position_embedding_type='mrope' is not implemented"
     if setting := cuda_graph_setting(core.config) or (core.config.tp_comm_overlap and "tp_comm_overlap"):
@@ -61,6 +63,7 @@ class Packer:
             self._row_multiple = self._sequence_multiple * tp
         self.capacity = max_tokens // self._row_multiple * self._row_multiple
         self.needs_one_length = self.groups.pp is not None and not config.variable_seq_lengths
+        self.may_pad = self._row_multiple > 1 or self.groups.dp is not None or self.groups.pp is not None
         # The interleaved schedule takes micro-batches in whole groups.
         self.count_multiple = config.microbatch_group_size_per_vp_stage if len(chunks) > 1 else 1
 
@@ -89,6 +92,8 @@ class Packer:
         values = examples.in_one_row(lengths, self._padding_of)
         if self.config.num_moe_experts and values["cp_padding"].any():
             values["padding_mask"] = values["cp_padding"]
-        batch = MicroBatch(values | {"sequences_in_rows": [1] * lengths.numel()}, self.groups, self.fields)
+        values["positions_before_padding"] = int((~values["cp_padding"]).sum())
+        values["sequences_in_rows"] = [1] * lengths.numel()
+        batch = MicroBatch(values, self.groups, self.fields)
         batch.undeclared = examples.undeclared
         return batch

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.models.common.language_module.language_module import LanguageModule
@@ -16,6 +16,13 @@ from nemo_distloss.losses.sequences import cu_seqlens_key, cu_seqlens_of
 from nemo_distloss.megatron.stacks.model import forward_takes, is_hybrid
 
 _SEQUENCE_KEYS = ("tokens", "labels", "loss_mask", "position_ids", "padding_mask")
+
+
+class MeanSizes(NamedTuple):
+    """Of the micro-batches of a step that was cut anew, on all DP ranks."""
+
+    tokens: float  # that are no padding
+    sequences: float
 
 
 def _joined(cu_seqlens: Tensor) -> Tensor:
@@ -92,7 +99,7 @@ def _parameters(core: LanguageModule, batch: MicroBatch, cu_seqlens: Tensor) -> 
     parameters.cu_seqlens_on_host = ends  # for our attention
     # For the auxiliary losses of our MoE layer:
     parameters.positions_before_padding = batch.get("positions_before_padding")
-    parameters.mean_sizes = batch.get("mean_sizes")  # the tokens and sequences of a step that was cut anew
+    parameters.mean_sizes = batch.get("mean_sizes")
     if counts := batch.get("sequences_in_rows"):
         row = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
         parameters.joined_rows = row.to(cu_seqlens.device, non_blocking=True), len(counts)

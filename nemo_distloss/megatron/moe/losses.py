@@ -64,13 +64,11 @@ class AuxiliaryLosses:
     def _positions(self, hidden: Tensor, packed: PackedSeqParams | None) -> int:
         """Of the micro-batch as the data gave it."""
         held = hidden.shape[:-1].numel() * size_of(self.groups.tp) * size_of(self.groups.cp)
-        return getattr(packed, "positions_before_padding", None) or held
+        given = getattr(packed, "positions_before_padding", None)
+        return held if given is None else given
 
     def _default_factor(self) -> int:
         return 1 if _SCHEDULE_UNDOES_CP else size_of(self.groups.cp)
-
-    def _pool_tokens(self, routing: Routing) -> Tensor:
-        return all_reduce(routing.chosen.sum() // routing.choices.shape[1], self.balance_group)
 
     def _pool_factor(
         self, routing: Routing, hidden: Tensor, padding: Tensor | None, packed: PackedSeqParams | None
@@ -79,12 +77,19 @@ class AuxiliaryLosses:
 
         The micro-batches of a step that was cut anew differ in size, so they weigh by their tokens in either mode.
         """
-        dp = size_of(self.groups.dp) if self.balance_over_dp else 1
+        group = self.groups.dp if self.balance_over_dp else None
+        dp = size_of(group)
         means = getattr(packed, "mean_sizes", None)
         if not self.config.calculate_per_token_loss:
-            return (dp if means is None else self._pool_tokens(routing) / means[0]) * self._default_factor()
-        has_a_mask_somewhere = self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1)
-        return self._pool_tokens(routing) if has_a_mask_somewhere or means else dp * self._positions(hidden, packed)
+            if means is None:
+                return dp * self._default_factor()
+            share = hidden.new_full((), self._positions(hidden, packed) / means.tokens, dtype=torch.float32)
+            return all_reduce(share, group) * self._default_factor()
+        # At DP above 1, another rank may have a mask.
+        if self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and dp > 1) or means:
+            tokens = routing.chosen.sum() // routing.choices.shape[1]
+            return all_reduce(tokens, self.balance_group)
+        return dp * self._positions(hidden, packed)
 
     def _by_sequence(
         self, routing: Routing, hidden: Tensor, padding: Tensor | None, packed: PackedSeqParams | None
@@ -100,9 +105,11 @@ class AuxiliaryLosses:
         mean = parts.sum() / rows
         means = getattr(packed, "mean_sizes", None)
         if not self.config.calculate_per_token_loss:
-            scaled = (mean if means is None else parts.sum() / means[1]) * self._default_factor()
-        elif self._counts_real_tokens(padding) or means:
+            scaled = (mean if means is None else parts.sum() / means.sequences) * self._default_factor()
+        elif self._counts_real_tokens(padding) or (MODELS_TAKE_PADDING and means):
             scaled = (parts * in_its_row(lengths)).sum()
+        elif means:
+            scaled = parts.sum() / means.sequences * means.tokens
         else:
             scaled = mean * self._positions(hidden, packed)
         return sum_over(mean.detach(), self.groups.tp_cp), scaled

@@ -41,6 +41,17 @@ class _WithoutDdp(nn.Module):
                 parameter.grad.mul_(factor)
 
 
+def _check_unwrapped(model: nn.Module) -> None:
+    if is_under_fsdp(model):
+        raise ValueError(
+            "forward_backward takes Megatron's DDP or FSDP, or no wrapper. With torch's FSDP, use ForwardStep."
+        )
+    if any(hasattr(parameter, "grad_added_to_main_grad") for parameter in model.parameters()):
+        raise ValueError(
+            "the model is inside Megatron's DDP, so give forward_backward that wrapper, and not its module"
+        )
+
+
 @contextmanager
 def _with_grads_set_aside(model: nn.Module) -> Iterator[None]:
     earlier = {parameter: parameter.grad for parameter in model.parameters() if parameter.grad is not None}
@@ -56,11 +67,11 @@ def _with_grads_set_aside(model: nn.Module) -> Iterator[None]:
 def _with_buffers_set_aside(ddp: Any) -> Iterator[None]:
     """Usually they are zero, and finding that out is one host sync. Otherwise their copy waits on the host."""
     buffers = [buffer.grad_data for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers)]
-    holds_weights = getattr(ddp.ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False)
     earlier = []
-    if buffers and not holds_weights and torch.stack([end.float() for each in buffers for end in each.aminmax()]).any():
-        earlier = [(buffer, buffer.to("cpu", copy=True)) for buffer in buffers]
-        ddp.zero_grad_buffer()
+    if buffers and not getattr(ddp.ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False):  # they hold weights then
+        if torch.stack([end.float() for each in buffers for end in each.aminmax()]).any():
+            earlier = [(buffer, buffer.to("cpu", copy=True)) for buffer in buffers]
+        ddp.zero_grad_buffer()  # also if they are zero, because it tells DDP that they are to be reduced again
     try:
         yield
     finally:
@@ -88,11 +99,8 @@ def finishing_gradients(chunks: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(overridden(config, **settings))
         for chunk, wrapper in zip(chunks, wrappers, strict=True):
-            if wrapper is None and is_under_fsdp(chunk):
-                raise ValueError(
-                    "forward_backward takes Megatron's DDP or FSDP, or no wrapper. Use ForwardStep with torch's FSDP."
-                )
             if wrapper is None:
+                _check_unwrapped(chunk)
                 stack.enter_context(_with_grads_set_aside(chunk))
             elif not is_under_fsdp(chunk):
                 stack.enter_context(_with_buffers_set_aside(wrapper))

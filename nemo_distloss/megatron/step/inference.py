@@ -99,8 +99,9 @@ def _with_max_tokens(
     given = []
     for batch, like, origin in zip(batches, labels, origins, strict=True):
         read = {key: value for key, value in batch.items() if key in _FOR_LOG_PROBS or describes_packing(key)}
-        given.append(on_the_host(read | {_ORIGIN: origin.view(like.shape)}, packer))
-    if (step := recut(given, partial(needs_of_inference, packer.config), 1, packer)) is None:
+        given.append(read | {_ORIGIN: origin.view(like.shape)})
+    step = recut(on_the_host(given, packer), partial(needs_of_inference, packer.config), 1, packer)
+    if step is None:
         return [torch.zeros_like(like, dtype=torch.float32) for like in labels]
     values = torch.cat(run(step.micro_batches), dim=1)[0]
     origin = torch.cat([batch[_ORIGIN] for batch in step.micro_batches], dim=1)[0]

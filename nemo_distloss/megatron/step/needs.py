@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
+from torch import Tensor, nn
 
 from nemo_distloss.distributed.collectives import gather_objects
 from nemo_distloss.losses.averaging import token_weights
@@ -11,7 +13,8 @@ from nemo_distloss.losses.batch import MicroBatch, required
 from nemo_distloss.losses.loss import Loss, declared_head_use
 from nemo_distloss.megatron.batch.examples import Examples
 from nemo_distloss.megatron.batch.packer import Packer
-from nemo_distloss.megatron.moe.settings import routes_by_statistics, trains_on_statistics
+from nemo_distloss.megatron.moe.settings import loss_weights, routes_by_statistics, trains_on_statistics
+from nemo_distloss.megatron.stacks.model import MODELS_TAKE_PADDING
 from nemo_distloss.megatron.step.recut import Needs, Recut
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
@@ -31,12 +34,25 @@ def needs_of_inference(config: TransformerConfig, batch: MicroBatch) -> Needs:
     return _with_real_tokens(needs, batch) if routes_by_statistics(config) else needs
 
 
+def _with_a_value(loss: Loss, batch: MicroBatch) -> Tensor:
+    """Where a per-token field of the loss is not at its padding value, as a reward on a masked last token is not."""
+    found = torch.zeros_like(required(batch, "tokens"), dtype=torch.bool)
+    for key in {*loss.batch_keys, *loss.batch_fields} - {"labels", "loss_mask"}:
+        field = batch.field(key)
+        value = batch.get(key) if field is not None and field.per.startswith("token") else None
+        if field is not None and isinstance(value, Tensor) and value.shape[:2] == found.shape:
+            found |= (value != field.padding).reshape(*found.shape, -1).any(-1)
+    return found
+
+
 def needs_of_training(loss: Loss, config: TransformerConfig, batch: MicroBatch) -> Needs:
     """A loss without a ``head_use`` might read any token."""
     if (use := declared_head_use(loss)) is None:
         every = torch.ones_like(required(batch, "tokens"), dtype=torch.bool)
         return Needs(every, every)
     read = use.weights(batch) != 0
+    if not use.masks_fields:
+        read = read | _with_a_value(loss, batch)
     trained = None if use.trained is None else use.trained(loss, batch)
     needs = Needs(read, read if trained is None else trained != 0)
     if getattr(config, "mtp_num_layers", None) and loss.mtp_weight != 0:
@@ -44,6 +60,17 @@ def needs_of_training(loss: Loss, config: TransformerConfig, batch: MicroBatch) 
         needs = Needs(needs.read | is_scored, needs.trained | is_scored)
     has_statistics = trains_on_statistics(config) or getattr(config, "dsa_indexer_loss_coeff", None)
     return _with_real_tokens(needs, batch) if has_statistics else needs
+
+
+def check_megatrons_experts(chunks: Sequence[nn.Module], packer: Packer) -> None:
+    """Unlike ours, Megatron's own MoE layers cannot be told of every row that a new cut makes."""
+    if not any(isinstance(module, BaseMoELayer) for chunk in chunks for module in chunk.modules()):
+        return
+    problem = "max_tokens does not go with Megatron's own MoE layers here, so use moe_spec()"
+    if "seq_aux_loss" in loss_weights(packer.config):
+        raise ValueError(f"{problem}: their seq_aux_loss would take a packed row for one sequence")
+    if trains_on_statistics(packer.config) and packer.may_pad and not MODELS_TAKE_PADDING:
+        raise ValueError(f"{problem}: before Megatron-Core 0.16, their statistics would count the rows' padding")
 
 
 def _counts(loss: Loss, batches: Iterable[MicroBatch | None]) -> dict[str, float]:

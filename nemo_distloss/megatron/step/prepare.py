@@ -102,12 +102,16 @@ def _unmasked_rows(use: HeadUse, batch: MicroBatch) -> Tensor:
     return use.weights(on_host if use.weights is token_weights and are_there else batch).count_nonzero()
 
 
+def _is_on_the_host(batch: Batch) -> bool:
+    return all(value.is_cpu for value in batch.values() if isinstance(value, Tensor))
+
+
 def _trained_rows(use: HeadUse, loss: Loss, batch: MicroBatch, is_final: bool) -> Tensor | None:
-    """From the whole batch if this is its slice, because that is usually on the host."""
+    """From the whole batch that this is a slice of, if that is on the host."""
     if use.trained is None:
         return None
     whole = batch.whole
-    if not (is_final and isinstance(whole, MicroBatch)):
+    if not (is_final and isinstance(whole, MicroBatch) and _is_on_the_host(whole)):
         mask = use.trained(loss, batch)
     elif (mask := use.trained(loss, whole.without_cp())) is not None and batch.groups.cp is not None:
         mask = mask[:, positions_held(whole, len(mask), mask.shape[1], mask.device)]

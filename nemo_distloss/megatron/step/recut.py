@@ -13,13 +13,13 @@ from torch import Tensor
 
 from nemo_distloss.distributed.collectives import exchange_objects, gather_objects
 from nemo_distloss.distributed.groups import rank_in, size_of
-from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.batch import Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import cu_seqlens_of
 from nemo_distloss.megatron.batch.balance import Bins, share_out
 from nemo_distloss.megatron.batch.examples import Examples, join
 from nemo_distloss.megatron.batch.masks import masks_more_than_the_future
 from nemo_distloss.megatron.batch.packer import Packer
-from nemo_distloss.megatron.batch.packing import as_one_row
+from nemo_distloss.megatron.batch.packing import MeanSizes, as_one_row
 
 
 class Needs(NamedTuple):
@@ -44,9 +44,14 @@ class _Offer(NamedTuple):
     counts: Tensor  # the positions and sequences that were given, those that run, and the tokens that are no padding
 
 
-def on_the_host(batch: Batch, packer: Packer) -> MicroBatch:
-    values = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in batch.items()}
-    return as_one_row(MicroBatch(values, packer.groups, packer.fields)).without_cp()
+def on_the_host(batches: Iterable[Batch], packer: Packer) -> list[MicroBatch]:
+    """Those that have any row."""
+    found = []
+    for batch in batches:
+        values = {key: value.detach().cpu() if isinstance(value, Tensor) else value for key, value in batch.items()}
+        if len(required(values, "tokens")):
+            found.append(as_one_row(MicroBatch(values, packer.groups, packer.fields)).without_cp())
+    return found
 
 
 def _check_mask(batch: MicroBatch, read: Tensor, packer: Packer) -> None:
@@ -55,7 +60,11 @@ def _check_mask(batch: MicroBatch, read: Tensor, packer: Packer) -> None:
     if mask is None or cu_seqlens_of(batch) is not None:
         return
     kept = read.flip(1).cumsum(1).flip(1) > 0
-    if mask.dim() != 4 or masks_more_than_the_future(packer.core, batch.updated({"loss_mask": kept})):
+    if mask.dim() == 4:
+        hides_more = masks_more_than_the_future(packer.core, batch.updated({"loss_mask": kept}))
+    else:  # a tokenizer's, which is 0 at padding
+        hides_more = mask.shape != kept.shape or not mask[kept].all()
+    if hides_more:
         raise ValueError(
             "max_tokens packs sequences, so a batch can have no attention_mask but a causal one. "
             "Pad on the right, and give documents as cu_seqlens."
@@ -120,8 +129,8 @@ def recut(
 
     totals = torch.stack([each.counts for each in offers]).sum(0)
     positions, sequences, kept_positions, kept_sequences, tokens = totals.tolist()
-    micro_batches = len(parts) * size_of(group)
-    means = {"mean_sizes": (max(1, tokens) / micro_batches, max(1, kept_sequences) / micro_batches)}
+    count = len(parts) * size_of(group)
+    means = {"mean_sizes": MeanSizes(max(1, tokens) / count, max(1, kept_sequences) / count)}
     return Recut(
         [packer.pack(part, length).updated(means) for part in parts],
         packer.pack(left_out) if left_out else None,

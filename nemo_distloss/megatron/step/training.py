@@ -20,7 +20,12 @@ from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.stacks.settings import check_pipeline
 from nemo_distloss.megatron.step.forward_step import default_forward, new_context, run_model
 from nemo_distloss.megatron.step.gradients import finishing_gradients
-from nemo_distloss.megatron.step.needs import check_counts_are_kept, check_examples_are_independent, needs_of_training
+from nemo_distloss.megatron.step.needs import (
+    check_counts_are_kept,
+    check_examples_are_independent,
+    check_megatrons_experts,
+    needs_of_training,
+)
 from nemo_distloss.megatron.step.objective import Objective
 from nemo_distloss.megatron.step.prepare import prepare_step
 from nemo_distloss.megatron.step.recut import Recut, on_the_host, recut
@@ -77,7 +82,8 @@ def forward_backward(
 
 def _cut_anew(chunks: Sequence[nn.Module], batches: Sequence[Batch], loss: Loss, max_tokens: int) -> Recut:
     packer = Packer(chunks, loss.batch_fields, max_tokens)
-    given = [on_the_host(batch, packer) for batch in batches]
+    check_megatrons_experts(chunks, packer)
+    given = on_the_host(batches, packer)
     if given:
         check_examples_are_independent(loss, given[0], packer)
     step = recut(given, partial(needs_of_training, loss, packer.config), loss.sequences_per_example, packer)
