@@ -63,6 +63,7 @@ FORMULAS = {
     aten.addmm.dtype_out: lambda total, left, right, dtype, **options: torch.addmm(total, left, right, **options),
     aten._fused_rms_norm_backward.default: rms_norm_backward,
     aten.native_layer_norm_backward.default: aten.native_layer_norm_backward.default,
+    aten._embedding_bag_forward_only.default: lambda *args: aten._embedding_bag_forward_only(*args)[:1],
     aten.log_sigmoid_backward.default: lambda grad, inputs, buffer: grad * torch.sigmoid(-inputs),
 }
 
