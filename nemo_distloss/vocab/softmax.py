@@ -88,30 +88,43 @@ def map_summary(function: Callable[[Tensor], Tensor], summary: Summary) -> Summa
 
 class _FromLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool) -> Any:
-        stats, summary = softmax.of_logits(logits, labels)
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool, places: Tensor | None
+    ) -> Any:
+        spec = softmax.spec
+        if places is None:
+            places = labels
+        else:
+            spec = spec._replace(start=0, valid=logits.shape[-1])
+        stats, summary = softmax.finish(ops.row_stats(logits, places, *spec), labels)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits, labels, stats)
+        ctx.save_for_backward(logits, places, stats)
         ctx.softmax = softmax
+        ctx.spec = spec
         ctx.overwrite = overwrite
         return tuple(summary)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *grads: Any) -> Any:
-        logits, labels, stats = ctx.saved_tensors
-        factors = ctx.softmax.factors(stats, labels, grads)
+        logits, places, stats = ctx.saved_tensors
+        factors = ctx.softmax.factors(stats, places, grads)
         if ctx.overwrite:
             grad = logits.detach()
-            ops.row_grad_(grad, labels, factors, *ctx.softmax.spec)
+            ops.row_grad_(grad, places, factors, *ctx.spec)
         else:
-            grad = ops.row_grad(logits, labels, factors, *ctx.softmax.spec)
-        return grad, None, None, None
+            grad = ops.row_grad(logits, places, factors, *ctx.spec)
+        return grad, None, None, None, None
 
 
-def summarize_logits(logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool = False) -> Summary:
-    """The differentiable summary of ``logits``, flat like ``labels``."""
-    return Summary(*_FromLogits.apply(logits, labels, softmax, overwrite))
+def summarize_logits(
+    logits: Tensor, labels: Tensor, softmax: Softmax, overwrite: bool = False, places: Tensor | None = None
+) -> Summary:
+    """The differentiable summary of ``logits``, flat like ``labels``.
+
+    With ``places``, the logits are only some of this rank's columns, and those say which of them is each row's label.
+    """
+    return Summary(*_FromLogits.apply(logits, labels, softmax, overwrite, places))
 
 
 class _LogSoftmax(torch.autograd.Function):

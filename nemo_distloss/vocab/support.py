@@ -5,18 +5,15 @@ treat them as a narrow shard, so TP costs the same one all-gather.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_distloss._autograd import first_order
 from nemo_distloss._checks import check_values
-from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.interface import RowSpec, Summary
+from nemo_distloss.kernels.interface import Summary
 from nemo_distloss.vocab.geometry import Shard
 from nemo_distloss.vocab.ops.at_ids import check_ids
-from nemo_distloss.vocab.softmax import Softmax, map_summary
+from nemo_distloss.vocab.softmax import Softmax, map_summary, summarize_logits
 
 
 def support_columns(support: Tensor, labels: Tensor, shard: Shard) -> Tensor:
@@ -40,24 +37,5 @@ def summarize_support(logits: Tensor, columns: Tensor, labels: Tensor, softmax: 
     logits = logits.masked_fill(columns < 0, -torch.inf)
     width = columns.shape[-1]
     places = torch.where(columns[..., 0] >= 0, 0, width).masked_fill(labels < 0, -1)  # past the end: on another rank
-    spec = replace(softmax, softcap=None).spec._replace(start=0, valid=width)
-    fields = _OverSupport.apply(logits, places.flatten(), labels.flatten(), softmax, spec)
-    return map_summary(lambda field: field.view(labels.shape), Summary(*fields))
-
-
-class _OverSupport(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, places: Tensor, labels: Tensor, softmax: Softmax, spec: RowSpec) -> Any:
-        stats, summary = softmax.finish(ops.row_stats(logits, places, *spec), labels)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(logits, places, stats)
-        ctx.softmax = softmax
-        ctx.spec = spec
-        return tuple(summary)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, *grads: Any) -> Any:
-        logits, places, stats = ctx.saved_tensors
-        factors = ctx.softmax.factors(stats, places, grads)
-        return ops.row_grad(logits, places, factors, *ctx.spec), None, None, None, None
+    rows = summarize_logits(logits, labels.flatten(), replace(softmax, softcap=None), places=places.flatten())
+    return map_summary(lambda field: field.view(labels.shape), rows)

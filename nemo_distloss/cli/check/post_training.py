@@ -1,6 +1,7 @@
 """The ops and losses of RL and distillation, beside their plain formulas. Torch alone."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,13 +55,15 @@ def _from_logits(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
     yield problems.compare("log_probs_at", dl.log_probs_at(ours[0], ids, **options), plain, *sides)
 
 
+def _this_ranks_factors(problems: Problems, hidden: Tensor, weight: Tensor) -> list[Tensor]:
+    return [hidden.chunk(problems.layout.tp)[problems.tp.rank()], weight[problems.columns]]
+
+
 def _from_hidden_states(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
     mask = problems.labels[0] != IGNORE_INDEX
     hidden, teacher_hidden = problems.draw(2, len(mask), WIDTH)
     weight, teacher_weight = problems.draw(2, problems.padded, WIDTH) / 4
-
-    def cut(hidden: Tensor, weight: Tensor) -> list[Tensor]:
-        return [hidden.chunk(problems.layout.tp)[problems.tp.rank()], weight[problems.columns]]
+    cut = partial(_this_ranks_factors, problems)
 
     whole = leaves([hidden, weight], torch.float64)
     ours = leaves(cut(hidden, weight), dtype)
@@ -85,9 +88,7 @@ def _with_less_work(problems: Problems, dtype: torch.dtype) -> Iterator[Row]:
     support = (problems.draw(len(labels), 6).abs() * 1e4).long() % SIZE
     support[:, 1] = support[:, 0]
     support[::2, 2:] = -1
-
-    def cut(hidden: Tensor, weight: Tensor) -> list[Tensor]:
-        return [hidden.chunk(problems.layout.tp)[problems.tp.rank()], weight[problems.columns]]
+    cut = partial(_this_ranks_factors, problems)
 
     def plain(logits: Tensor) -> Tensor:
         return _log_softmax(logits).gather(1, labels.clamp(min=0)[:, None])[:, 0] * (labels != IGNORE_INDEX)

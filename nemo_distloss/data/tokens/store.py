@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from nemo_distloss._console import note
 from nemo_distloss.data.tokens.findings import Chat, Findings
+from nemo_distloss.distributed.collectives import gather_objects
 
 Ids = np.ndarray | Iterator[np.ndarray]  # a sequence, whole or in parts
 _FILES = ("tokens.bin", "offsets.bin")
@@ -41,8 +42,7 @@ def digests(paths: Sequence[Path]) -> list[str]:
     if not dist.is_initialized():
         return [_digest(path) for path in paths]
     ranks = dist.get_world_size()
-    shares: list[Any] = [None] * ranks
-    dist.all_gather_object(shares, [_digest(path) for path in paths[dist.get_rank() :: ranks]])
+    shares = gather_objects([_digest(path) for path in paths[dist.get_rank() :: ranks]], dist.group.WORLD)
     return [shares[index % ranks][index // ranks] for index in range(len(paths))]
 
 

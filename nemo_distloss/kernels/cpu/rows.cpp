@@ -43,10 +43,8 @@ INLINE void add_row(Memory<Format>, float* total, const uint16_t* row, int64_t w
   if (!started) std::memset(total, 0, width * sizeof *total);
   int64_t i = 0;
   for (; i + kLanes <= width; i += kLanes) {
-    Floats sum;
-    std::memcpy(&sum, total + i, sizeof sum);
-    sum += Format::widen(load_halves(row + i));
-    std::memcpy(total + i, &sum, sizeof sum);
+    const Floats sum = load_in_order(Memory<float>{}, total + i) + load_in_order(Memory<Format>{}, row + i);
+    store_in_order(Memory<float>{}, total + i, sum);
   }
   for (; i < width; ++i) total[i] += Memory<Format>::get(row + i);
 }

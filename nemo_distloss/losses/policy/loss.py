@@ -75,9 +75,7 @@ class PolicyLoss(Loss):
 
     batch_fields: ClassVar = dict.fromkeys(("old_log_probs", "ref_log_probs", "rollout_log_probs"), Field("token"))
     batch_keys = ("labels", "loss_mask", "cu_seqlens", "advantages", "support_ids", "teacher_log_probs", *batch_fields)
-    head_use = HeadUse(
-        "policy_loss", trained=lambda loss, batch: loss._trained(loss._read(batch, torch.float64)), masks_fields=True
-    )
+    head_use = HeadUse("policy_loss", trained=lambda loss, batch: loss._trained_in(batch), masks_fields=True)
     maxima = ("max_ratio",)
 
     def __post_init__(self) -> None:
@@ -120,9 +118,8 @@ class PolicyLoss(Loss):
         reported = ["clipped", "ratio", "max_ratio", "entropy", *(term for term in optional if optional[term])]
         return {"policy_loss": self._average().count(tokens, batch)} | dict.fromkeys(reported, tokens.sum())
 
-    def _read(self, batch: Batch, dtype: torch.dtype) -> Inputs:
+    def _read(self, batch: Batch, mask: Tensor, dtype: torch.dtype) -> Inputs:
         """The batch's numbers for each token, which are 0 where it is masked."""
-        mask = token_weights(batch) != 0
         is_read = {
             "old_log_probs": batch.get("old_log_probs") is not None,
             "ref_log_probs": self.kl_weight,
@@ -141,12 +138,14 @@ class PolicyLoss(Loss):
             inputs["corrections"] = self._rollout().weights(inputs["old_log_probs"], rollout_log_probs, mask, batch)
         return {key: values.to(dtype) for key, values in inputs.items()}
 
-    def _trained(self, inputs: Inputs) -> Tensor | None:
-        """False where the batch already shows that a token has neither a loss nor a gradient."""
-        if self.kl_weight or self.entropy_weight or self.distillation_weight:
+    @property
+    def _trains_every_token(self) -> bool:
+        return bool(self.kl_weight or self.entropy_weight or self.distillation_weight)
+
+    def _trained_in(self, batch: Batch) -> Tensor | None:
+        if self._trains_every_token:
             return None
-        has_advantage = inputs["advantages"] != 0
-        return has_advantage & (inputs["corrections"] != 0) if "corrections" in inputs else has_advantage
+        return _with_an_advantage(self._read(batch, token_weights(batch) != 0, torch.float64))
 
     def _may_drop_others(self, inputs: Inputs) -> bool:
         """Whether the model's output can take the gradient from further tokens."""
@@ -206,10 +205,12 @@ class PolicyLoss(Loss):
         labels = counted_only(batch, tokens)
         support = batch.get("support_ids")
         dtype = stat_dtype(output.dtype)
-        inputs = self._read(batch, dtype)
-        inputs["weights"] = torch.where(tokens != 0, self._average().weights(tokens, batch).to(dtype), 0)
+        mask = tokens != 0
+        inputs = self._read(batch, mask, dtype)
+        inputs["weights"] = torch.where(mask, self._average().weights(tokens, batch).to(dtype), 0)
         if isinstance(output, Head):
-            output = output.trained_at(self._trained(inputs), everywhere=not self._may_drop_others(inputs))
+            trained = None if self._trains_every_token else _with_an_advantage(inputs)
+            output = output.trained_at(trained, everywhere=not self._may_drop_others(inputs))
         # These two need the log-probs of whole sequences first. On-policy, every ratio is 1.
         has_sequence_ratios = FORMULAS[self.kind].by_sequence and "old_log_probs" in inputs
         lacks_corrections = self.rollout_level != "token" and "corrections" not in inputs
@@ -236,3 +237,9 @@ class PolicyLoss(Loss):
 
     def weight(self, term: str) -> float:
         return float(term == "policy_loss")
+
+
+def _with_an_advantage(inputs: Inputs) -> Tensor:
+    """False where the batch already shows that a token's policy term has neither a loss nor a gradient."""
+    has_advantage = inputs["advantages"] != 0
+    return has_advantage & (inputs["corrections"] != 0) if "corrections" in inputs else has_advantage

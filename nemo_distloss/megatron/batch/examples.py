@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from nemo_distloss.distributed.sequence import checked_cu_seqlens
 from nemo_distloss.losses.batch import MicroBatch, describes_packing, required
 from nemo_distloss.losses.sequences import cu_seqlens_of
+from nemo_distloss.megatron.batch.slicing import check_per_token
 
 _OF_THE_ROWS = ("attention_mask", "packed_seq_params", "rows_joined", "sequences_in_rows", "tokens_per_sample")
 
@@ -31,9 +32,7 @@ def _positions(starts: Tensor, lengths: Tensor) -> Tensor:
 def _lengths_of(batch: MicroBatch, per_example: int) -> Tensor:
     rows, length = required(batch, "tokens").shape[:2]
     cu_seqlens = cu_seqlens_of(batch)
-    lengths = (
-        torch.full((rows,), length) if cu_seqlens is None else checked_cu_seqlens(cu_seqlens.cpu(), rows, length).diff()
-    )
+    lengths = torch.full((rows,), length) if cu_seqlens is None else checked_cu_seqlens(cu_seqlens, rows, length).diff()
     if len(lengths) % per_example:
         raise ValueError(f"a micro-batch must hold whole examples of {per_example} sequences, got {len(lengths)}")
     return lengths.view(-1, per_example)
@@ -76,14 +75,13 @@ class Examples:
                 undeclared.add(key)
             elif field.per == "batch":
                 shared[key] = value
-            elif field.per != "sequence" and torch.as_tensor(value).shape[:2] == shape:
-                per_token[key] = torch.as_tensor(value).flatten(0, 1)
-            elif field.per == "token":
-                raise ValueError(
-                    f"{key!r} is per token, so its shape must begin with {tuple(shape)}, got {tuple(value.shape)}"
-                )
             else:
-                per_example[key] = _by_example(key, torch.as_tensor(value), lengths, shape[0])
+                values = torch.as_tensor(value)
+                if field.per == "token" or (field.per == "token_or_sequence" and values.shape[:2] == shape):
+                    check_per_token(key, values, batch)
+                    per_token[key] = values.flatten(0, 1)
+                else:
+                    per_example[key] = _by_example(key, values, lengths, shape[0])
         return Examples(lengths, per_token, per_example, shared, frozenset(undeclared))
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from nemo_distloss.megatron.batch.examples import Examples
 from nemo_distloss.megatron.batch.masks import attention_layers
 from nemo_distloss.megatron.batch.slicing import multiple_for_a_rank
 from nemo_distloss.megatron.stacks.model import RELEASE, forward_takes, groups_of, language_model
-from nemo_distloss.megatron.stacks.settings import cuda_graph_setting
+from nemo_distloss.megatron.stacks.settings import one_length_setting
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
 
@@ -36,7 +36,7 @@ def _obstacle_to_packing(model: nn.Module, core: LanguageModule) -> str | None:
         return "mtp_num_layers needs Megatron-Core 0.16 for packed rows"
     if getattr(core, "position_embedding_type", None) == "mrope":
         return "position_embedding_type='mrope' is not implemented"
-    if setting := cuda_graph_setting(core.config) or (core.config.tp_comm_overlap and "tp_comm_overlap"):
+    if setting := one_length_setting(core.config):
         return f"{setting} needs the same length in every step"
     return None
 

@@ -11,7 +11,7 @@ from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_cu_seqlens, local_positions, zigzag_multiple
 from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import cu_seqlens_of, has_cu_seqlens_argmin, positions_held
-from nemo_distloss.megatron.stacks.settings import cuda_graph_setting
+from nemo_distloss.megatron.stacks.settings import one_length_setting
 
 
 def tokens_of(batch: Batch) -> Tensor:
@@ -19,16 +19,18 @@ def tokens_of(batch: Batch) -> Tensor:
     return required(batch, key)
 
 
+def check_per_token(key: str, values: Tensor, batch: Batch) -> None:
+    expected = tuple(tokens_of(batch).shape[:2])
+    if values.shape[:2] != expected:
+        raise ValueError(f"{key!r} is per token, so its shape must begin with {expected}, got {tuple(values.shape)}")
+
+
 def _check_fields(batch: MicroBatch) -> None:
     """At every layout, so that a shape which merely broadcasts is not first noticed under CP."""
     common = {key: COMMON_FIELDS[key] for key in ("routed_experts", "support_ids")}
     for key, field in {**common, **batch.fields}.items():
-        if field.per != "token" or not isinstance(batch.get(key), Tensor):
-            continue
-        expected = tuple(tokens_of(batch).shape[:2])
-        shape = tuple(batch[key].shape)
-        if shape[:2] != expected:
-            raise ValueError(f"{key!r} is per token, so its shape must begin with {expected}, got {shape}")
+        if field.per == "token" and isinstance(batch.get(key), Tensor):
+            check_per_token(key, batch[key], batch)
 
 
 def _is_per_token(batch: MicroBatch, key: str) -> bool:
@@ -62,7 +64,7 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
         raise ValueError(
             f"{cause}. Under pipeline parallelism that needs variable_seq_lengths, or data that is padded already."
         )
-    if setting := cuda_graph_setting(config) or (config.tp_comm_overlap and "tp_comm_overlap"):
+    if setting := one_length_setting(config):
         raise ValueError(f"{cause}, and {setting} needs one length. Switch it off, or use data that is padded already.")
     padding = -lengths % multiple
     padding[-1] += -(lengths + padding).sum() % (size_of(groups.cp) * multiple_for_a_rank(config, size_of(groups.tp)))

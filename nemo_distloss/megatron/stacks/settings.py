@@ -50,6 +50,11 @@ def cuda_graph_setting(config: TransformerConfig) -> str | None:
     return next((name for name in ("enable_cuda_graph", "external_cuda_graph") if getattr(config, name, False)), None)
 
 
+def one_length_setting(config: TransformerConfig) -> str | None:
+    """The field under which every micro-batch must have the same length, if there is one."""
+    return cuda_graph_setting(config) or ("tp_comm_overlap" if config.tp_comm_overlap else None)
+
+
 def cuda_graphs_capture_experts(config: TransformerConfig) -> bool:
     """Releases name the captured parts in two fields, by strings or by enums. None stands for the whole layer."""
     setting = cuda_graph_setting(config)

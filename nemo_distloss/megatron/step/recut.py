@@ -87,7 +87,7 @@ def _split(
         runs = examples.lengths_up_to_last(needs.read & needs.trained).any(1)
         running.append(examples.take(runs.nonzero()[:, 0], lengths))
         left_out.append(examples.take((~runs).nonzero()[:, 0], lengths))
-        if filler is None and len(examples):
+        if filler is None:
             filler = examples.take([0], torch.zeros_like(lengths))
         padding = running[-1].per_token.get("padding_mask", torch.zeros(0)).count_nonzero()
         given = [examples.lengths.sum(), examples.lengths.count_nonzero()]

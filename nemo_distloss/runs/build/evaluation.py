@@ -15,6 +15,7 @@ from nemo.lightning import io
 
 from nemo_distloss._console import say
 from nemo_distloss.data.module import PreferenceData, Tokenizer, TripletData
+from nemo_distloss.distributed.collectives import gather_objects
 from nemo_distloss.losses.preference.loss import answer_log_probs
 from nemo_distloss.models.checkpoint.context import Call, context_file, read_context
 from nemo_distloss.models.checkpoint.rebuild import rebuild
@@ -43,8 +44,7 @@ class Evaluation(pl.Callback, io.IOMixin):
 
     def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
         folder, checkpoint, record, config, _, is_held_out = self.evaluated
-        chosen = [""] * trainer.world_size
-        dist.all_gather_object(chosen, checkpoint.name)
+        chosen = gather_objects(checkpoint.name, dist.group.WORLD)
         if len(set(chosen)) > 1:
             raise ValueError(f"the run in {folder} has saved while these ranks were starting: give --checkpoint STEP")
         vet(checkpoint / "weights", config.model.trust_checkpoint, "module.")

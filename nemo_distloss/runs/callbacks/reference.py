@@ -11,6 +11,7 @@ from nemo.lightning import io
 
 from nemo_distloss._console import say
 from nemo_distloss._storable import storable
+from nemo_distloss.distributed.collectives import gather_objects
 from nemo_distloss.losses.preference.loss import answer_log_probs
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.predict import predict
@@ -26,8 +27,7 @@ def _weights_digest(trainer: nl.Trainer) -> str:
     for chunk in trainer.strategy.megatron_parallel:
         for parameter in chunk.parameters():
             digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-    everyone = [""] * dist.get_world_size()
-    dist.all_gather_object(everyone, digest.hexdigest())
+    everyone = gather_objects(digest.hexdigest(), dist.group.WORLD)
     return hashlib.sha256(" ".join(sorted(set(everyone))).encode()).hexdigest()
 
 

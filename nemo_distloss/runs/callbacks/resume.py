@@ -12,6 +12,7 @@ from nemo.lightning.io.pl import ckpt_to_weights_subdir
 
 from nemo_distloss._errors import is_refusal
 from nemo_distloss._storable import storable
+from nemo_distloss.distributed.collectives import gather_objects
 from nemo_distloss.models.checkpoint.vetting import check_common, check_entries, check_index
 from nemo_distloss.runs.callbacks.folder import leaving_on_error, out_dir
 from nemo_distloss.runs.callbacks.loop import use_our_loops
@@ -34,8 +35,7 @@ def vet(weights: Path, trusted: bool, prefix: str = "") -> None:
         if not is_refusal(error):
             raise
         problem = str(error)
-    problems = [problem] * dist.get_world_size()
-    dist.all_gather_object(problems, problem)
+    problems = gather_objects(problem, dist.group.WORLD)
     if any(problems):
         raise ValueError(next(filter(None, problems)))
 
