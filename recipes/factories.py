@@ -109,9 +109,13 @@ def distloss(
 
 
 @run.cli.factory(target=ModuleSpec)
-def distloss_moe_layers(balance_over_dp: bool = False, shared_expert_gate: bool = False) -> run.Partial:
+def distloss_moe_layers(
+    balance_over_dp: bool = False, shared_expert_gate: bool = False, exact_balance: bool = False
+) -> run.Partial:
     """Our MoE layer in one of NeMo's models: ``model.config.transformer_layer_spec=distloss_moe_layers``."""
-    return run.Partial(moe_layers, balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate)
+    return run.Partial(
+        moe_layers, balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate, exact_balance=exact_balance
+    )
 
 
 def _stock(name: str, task: str) -> run.Partial:

@@ -14,19 +14,31 @@ from nemo_distloss.moe.gate import StaysFP32
 from nemo_distloss.moe.router import Routing, count_choices
 
 
+def balance_loss(probs: Tensor, chosen: Tensor, tokens: Tensor, k: int) -> Tensor:
+    """From each expert's sum of probabilities, and its number of choices, over so many tokens."""
+    return len(probs) * (probs * chosen).sum() / (k * tokens.clamp(min=1).square())
+
+
+def sums_by_expert(routing: Routing) -> Tensor:
+    """``[2, E]``: over this rank's real tokens, each expert's sum of probabilities and its number of choices."""
+    num_experts = routing.probs.shape[1]
+    probs = torch.where(routing.balanced[:, :1] < num_experts, routing.probs, 0).sum(0)
+    return torch.stack([probs, count_choices(routing.balanced, num_experts)[:-1].to(probs.dtype)])
+
+
 def auxiliary_losses(
     logits: Tensor, routing: Routing, padding_mask: Tensor | None, group: ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
     """The balance loss and the z-loss of the real tokens of ``group``, with one all-reduce."""
-    num_experts, k = logits.shape[1], routing.experts.shape[1]
-    per_token = [routing.probs, logits.logsumexp(1, keepdim=True).square()]
+    k = routing.experts.shape[1]
+    squares = logits.logsumexp(1).square()
     if padding_mask is not None:
-        per_token = [torch.where(padding_mask[:, None], 0, part) for part in per_token]
-    counts = count_choices(routing.balanced, num_experts)[:-1]
-    pooled = sum_over(torch.cat([*(part.sum(0) for part in per_token), counts.to(logits.dtype)]), group)
-    probs, squares, chosen = pooled[:num_experts], pooled[num_experts], pooled[num_experts + 1 :].detach()
-    tokens = (chosen.sum() / k).clamp(min=1)
-    return num_experts * (probs * chosen).sum() / (k * tokens.square()), squares / tokens
+        squares = torch.where(padding_mask, 0, squares)
+    pooled = sum_over(torch.cat([sums_by_expert(routing).flatten(), squares.sum(0, keepdim=True)]), group)
+    probs, chosen = pooled[:-1].chunk(2)
+    chosen = chosen.detach()
+    tokens = chosen.sum() / k
+    return balance_loss(probs, chosen, tokens, k), pooled[-1] / tokens.clamp(min=1)
 
 
 def sequence_balance(

@@ -33,6 +33,24 @@ class UniformJitter:
         return logits * torch.empty_like(logits).uniform_(1 - self.eps, 1 + self.eps)
 
 
+SCORE_FUNCTIONS = ("softmax", "sigmoid", "sqrtsoftplus")
+_SOFTPLUS_IS_EXP_BELOW = -40.0  # to the precision of fp64
+
+
+def _scores(logits: Tensor, function: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores, their logarithms up to a constant, and the scores divided by each token's sum."""
+    if function == "softmax":
+        probs = logits.softmax(-1)
+        return probs, logits, probs
+    if function == "sigmoid":
+        log_scores = nn.functional.logsigmoid(logits)
+        return logits.sigmoid(), log_scores, log_scores.softmax(-1)
+    # The root of a softplus that has underflowed to 0 would have an infinite gradient.
+    softplus = -nn.functional.logsigmoid(-logits.clamp(min=_SOFTPLUS_IS_EXP_BELOW))
+    log_scores = torch.where(logits < _SOFTPLUS_IS_EXP_BELOW, logits, softplus.log()) / 2
+    return log_scores.exp(), log_scores, log_scores.softmax(-1)
+
+
 class Routing(NamedTuple):
     experts: Tensor  # [T, K]; E stands for none: the token is padding, or the choice was dropped
     weights: Tensor  # [T, K]
@@ -75,11 +93,11 @@ class TopKRouter(nn.Module):
 
     Args:
         capacity_factor_train, capacity_factor_eval: ``None`` drops nothing.
-        select_policy: Who keeps a sort_by_expert when there are too few: ``"first"`` by position, ``"random"``, or
+        select_policy: Who keeps a slot when there are too few: ``"first"`` by position, ``"random"``, or
             ``"score"``, which drops the lowest scores.
         noise: Applied to the logits in training, such as ``NormalNoise()`` or ``UniformJitter()``.
         normalize: Make each token's ``k`` weights add up to 1, before any is dropped.
-        score_function: ``"softmax"`` or ``"sigmoid"``.
+        score_function: ``"softmax"``, ``"sigmoid"`` or ``"sqrtsoftplus"``.
         scale: Multiplies the weights.
         num_groups, group_topk: Cut the experts into ``num_groups`` runs, and choose only within each token's
             ``group_topk`` best. As in DeepSeek-V3's paper, a group scores the sum of its ``k // group_topk`` best.
@@ -104,7 +122,7 @@ class TopKRouter(nn.Module):
         check_count("k", k)
         check_count("min_capacity", min_capacity, 0)
         check_choice("select_policy", select_policy, ("first", "random", "score"))
-        check_choice("score_function", score_function, ("softmax", "sigmoid"))
+        check_choice("score_function", score_function, SCORE_FUNCTIONS)
         numbers = {"capacity_factor_train": capacity_factor_train, "capacity_factor_eval": capacity_factor_eval}
         for name, number in (numbers | {"scale": scale}).items():
             if number is not None:
@@ -184,10 +202,7 @@ class TopKRouter(nn.Module):
         self.check_fits(num_experts)
         if self.noise is not None and self.training:
             logits = self.noise(logits)
-        softmax = self.score_function == "softmax"
-        log_scores = logits if softmax else nn.functional.logsigmoid(logits)  # up to a constant
-        probs = log_scores.softmax(-1)
-        scores = probs if softmax else logits.sigmoid()
+        scores, log_scores, probs = _scores(logits, self.score_function)
         is_plain = choices is None and bias is None and self.group_topk == self.num_groups
         if choices is None:
             choices = self._choose(logits.detach(), scores.detach(), bias)

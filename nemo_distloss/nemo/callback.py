@@ -30,7 +30,7 @@ from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
 from nemo_distloss.vocab.head.plan import Schedule
 
-_MUST_BE_FINITE = ("loss", "moe/aux_loss", "moe/seq_aux_loss", "moe/z_loss")
+_MUST_BE_FINITE = ("loss", "moe/aux_loss", "moe/seq_aux_loss", "moe/global_aux_loss", "moe/z_loss")
 
 
 def real_vocabulary(model: llm.GPTModel) -> Any:

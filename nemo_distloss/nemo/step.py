@@ -20,6 +20,7 @@ from nemo_distloss.megatron.batch.slicing import this_ranks_part, with_cu_seqlen
 from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.step.context import StepContext
+from nemo_distloss.megatron.step.experts import ExpertCounter
 from nemo_distloss.megatron.step.prepare import PreparedStep, prepare_step
 from nemo_distloss.nemo.reductions import Reduction
 from nemo_distloss.vocab.head import Head
@@ -31,12 +32,15 @@ def batch_of(item: Item) -> Batch:
     return item[0] if isinstance(item, tuple) else item
 
 
+def _for_the_router(whole: MicroBatch) -> MicroBatch:
+    return this_ranks_part(whole, [key for key in ("padding_mask", "routed_experts") if whole.get(key) is not None])
+
+
 def _routing(chunk: llm.GPTModel, whole: MicroBatch) -> AbstractContextManager[None]:
     """NeMo's own data step and forward step would drop what the batch tells the MoE layers."""
-    keys = [key for key in ("padding_mask", "routed_experts") if whole.get(key) is not None]
-    if "routed_experts" not in keys and not (keys and getattr(chunk.config, "num_moe_experts", None)):
+    if whole.get("routed_experts") is None and not getattr(chunk.config, "num_moe_experts", None):
         return nullcontext()
-    part = this_ranks_part(whole, keys)
+    part = _for_the_router(whole)
     return routing(language_model(chunk), part.get("padding_mask"), part.get("routed_experts"))
 
 
@@ -66,9 +70,13 @@ class DrivenStep:
         else:
             micro_batches = items = [next(step.data) for _ in range(step.num_microbatches)]
         step.data = iter(items)
+        wholes = [batch_of(item) for item in micro_batches]
+        if not step.forward_only:
+            slices = (_for_the_router(self._micro_batch(whole)) for whole in wholes)
+            ExpertCounter(step.pipeline).count(slices, partial(self._run_ahead, items, lambda *_: None))
         self._prepared = prepare_step(
             self._context,
-            [] if self._last_chunk is None else [partial(self._load, batch_of(item)) for item in micro_batches],
+            [] if self._last_chunk is None else [partial(self._load, whole) for whole in wholes],
             partial(self._run_ahead, items),
             trains=not step.forward_only,
             counts_rows=self._head.skips_rows,

@@ -57,11 +57,12 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
 
 
 def layer_spec(config, ours=True):
+    """``ours`` may be the options of ``moe_spec``."""
     layer = get_gpt_layer_local_spec(config.num_moe_experts)
     layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = Norm
     layer.submodules.self_attention.submodules.core_attention = Attention
     if config.num_moe_experts and ours:
-        layer.submodules.mlp = moe_spec()
+        layer.submodules.mlp = moe_spec(**{} if ours is True else ours)
     return layer
 
 
@@ -74,6 +75,20 @@ def gpt(config, ours=True, tied=False, **options):
         spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = Norm
     options |= {"position_embedding_type": "rope", "mtp_block_spec": mtp, "share_embeddings_and_output_weights": tied}
     return GPTModel(config, block, 48, LENGTH, *ends, **options)
+
+
+def virtual_stages(ours=True, **settings):
+    """This rank's two of four."""
+    config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2, batch_p2p_comm=False, **settings)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(1, 2, 2)
+    block, chunks = TransformerBlockSubmodules([layer_spec(config, ours)], layer_norm=Norm), []
+    for stage in range(2):
+        number = 2 * stage + parallel_state.get_pipeline_model_parallel_rank()
+        ends = number == 0, number == 3
+        chunks.append(GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", vp_stage=stage))
+        initialise(chunks[-1], 1, VOCABULARY)
+    return chunks
 
 
 def gpt_in_ddp(tied=False, ddp=None, build=gpt, **settings):

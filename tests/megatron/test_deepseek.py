@@ -143,10 +143,7 @@ def test_experts_of_multi_token_prediction_do_not_notice_cps_padding(megatron_ra
 
 
 def pooled_over_dp(batches):
-    def build(config, **options):
-        with mock.patch("tests.megatron.harness.moe_spec", partial(moe_spec, balance_over_dp=True)):
-            return gpt(config, **options)
-
+    build = partial(gpt, ours={"balance_over_dp": True})
     return trained_on(batches, build=build, num_moe_experts=4, moe_aux_loss_coeff=0.5, **PER_TOKEN)
 
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from nemo_distloss.losses import (
     DistillationLoss,
@@ -25,7 +24,6 @@ from nemo_distloss.losses import (
 from nemo_distloss.megatron import forward_backward, model_log_probs
 from nemo_distloss.megatron.batch.balance import share_out
 from nemo_distloss.megatron.weights import initialise
-from nemo_distloss.models.layers.local import Norm
 from tests import dense, dense_models
 from tests.dense import assert_near
 from tests.megatron.harness import (
@@ -33,12 +31,12 @@ from tests.megatron.harness import (
     VOCABULARY,
     gpt,
     gpt_in_ddp,
-    layer_spec,
     micro_batches,
     packed_text,
     since,
     start,
     text,
+    virtual_stages,
 )
 from tests.megatron.test_post_training import TEACHER_WEIGHT, VARIABLE, logits_of, split
 from tests.own_losses import Spread, dense_spread
@@ -304,17 +302,9 @@ def test_mtp_with_a_weight_needs_every_scored_token(megatron_ranks, mtp_weight):
 
 
 def in_virtual_stages(batches):
-    config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2, batch_p2p_comm=False)
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(1, 2, 2)
-    block, chunks = TransformerBlockSubmodules([layer_spec(config)], layer_norm=Norm), []
-    for stage in range(2):
-        number = 2 * stage + parallel_state.get_pipeline_model_parallel_rank()
-        ends = number == 0, number == 3
-        chunks.append(GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", vp_stage=stage))
-        initialise(chunks[-1], 1, VOCABULARY)
+    chunks = virtual_stages()
     metrics = forward_backward(chunks, batches, PolicyLoss(), max_tokens=16, vocab_size=VOCABULARY)
-    config.batch_p2p_comm = True
+    chunks[0].config.batch_p2p_comm = True
     with pytest.raises(ValueError, match="Set batch_p2p_comm=False"):
         forward_backward(chunks, batches, PolicyLoss())
     for parameter in torch.nn.ModuleList(chunks).parameters():

@@ -21,6 +21,7 @@ from tests.parity import copies, layout_id, whole
 
 EXPERTS = {"num_moe_experts": 4, "moe_token_dispatcher_type": "alltoall"}
 BIASED = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+SQRT_SOFTPLUS = {"moe_router_score_function": "sqrtsoftplus", "moe_aux_loss_coeff": 0.5}
 GROUPED = {"num_moe_experts": 12, "moe_router_topk": 4, "moe_router_num_groups": 4, "moe_router_group_topk": 2}
 
 
@@ -58,6 +59,9 @@ def same_as_megatron(settings):
         {**GROUPED, "moe_router_load_balancing_type": ["aux_loss", "seq_aux_loss"], "moe_aux_loss_coeff": [0.5, 0.2]},
         {**GROUPED, "moe_router_topk": 3, "moe_router_pre_softmax": True, "moe_aux_loss_coeff": 0.5},
         {**BIASED, "moe_aux_loss_coeff": 0.5},
+        {"moe_router_load_balancing_type": "global_aux_loss", "moe_aux_loss_coeff": 0.5},
+        pytest.param({**SQRT_SOFTPLUS, "moe_router_topk": 1}, marks=since(21)),
+        pytest.param({**GROUPED, **BIASED, **SQRT_SOFTPLUS}, marks=since(21)),
         {"gated_linear_unit": False, "activation_func": torch.nn.functional.gelu},
     ],
     ids=layout_id,

@@ -98,3 +98,19 @@ def test_bad_choices(choices, error, problem):
 def test_bad_groups(sizes, problem):
     with pytest.raises(ValueError, match=problem):
         deepseek(*sizes)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_sqrtsoftplus(normalize):
+    router = TopKRouter(2, score_function="sqrtsoftplus", normalize=normalize)
+    logits = leaf(torch.linspace(-60, 40, 60).double()[torch.randperm(60)].view(15, 4))
+    routing, scores = router(logits), logits.exp().log1p().sqrt()
+    best = scores.topk(2).values
+    expected = best / best.sum(1, keepdim=True) if normalize else best, scores / scores.sum(1, keepdim=True)
+    for actual, plain in zip((routing.weights, routing.probs), expected, strict=True):
+        torch.testing.assert_close(actual, plain, rtol=1e-12, atol=0)
+        grads = (torch.autograd.grad(each.square().sum(), logits, retain_graph=True) for each in (actual, plain))
+        torch.testing.assert_close(*grads)
+    far = leaf(torch.tensor([[-300.0, -301, -500, -400], [300, -300, 0, 1]]))
+    router(far).weights.square().sum().backward()
+    assert far.grad.isfinite().all()

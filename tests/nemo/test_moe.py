@@ -67,6 +67,18 @@ def test_the_objective_is_the_same_at_every_layout(megatron_ranks, layout):
     assert (logged["moe/min_load"], logged["moe/dropped"]) == pytest.approx((load.min().item(), 0), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    "layout", [{"dp": 2, "ep": 2, **PER_TOKEN}, {"pp": 2, "vp": 2, "num_layers": 4}], ids=layout_id
+)
+def test_exact_balance(megatron_ranks, layout):
+    def whole_batch(weights):
+        balance, z = sum(dense_models.llama(weights, default_collate(text_samples())["tokens"])[1])
+        return token_mean(weights) + 0.5 * balance + 0.1 * z
+
+    exact = {"transformer_layer_spec": partial(moe_layers, exact_balance=True)}
+    assert errors(run(megatron_ranks, EXPERTS | exact | layout, distloss), whole_batch)[1] < 1e-5
+
+
 DEEPSEEK = {
     "num_layers": 2, "num_query_groups": 4, "kv_channels": 4, "moe_layer_freq": [0, 1], "num_moe_experts": 16,
     "moe_ffn_hidden_size": 8, "moe_shared_expert_intermediate_size": 8, "moe_aux_loss_coeff": 0.5,
@@ -103,7 +115,9 @@ def test_latent_attention_under_tp_is_refused():
 def test_choices_are_replayed_under_nemos_own_steps(megatron_ranks):
     choices = torch.tensor([[0, 1], [0, 3]]).expand(16, 2, 2)
     samples = [sample | {"routed_experts": choices} for sample in text_samples()]
-    logged = run(megatron_ranks, EXPERTS | RECOMPUTE | {"cp": 2, "mbs": 2}, distloss, samples=samples)[0].logged
+    layout = EXPERTS | RECOMPUTE | {"cp": 2, "mbs": 2, "moe_router_load_balancing_type": "global_aux_loss"}
+    logged = run(megatron_ranks, layout, distloss, samples=samples)[0].logged
+    assert 0.5 < logged["moe/global_aux_loss"] < 2
     assert [logged[f"moe/load_{expert}"] for expert in range(4)] == [0.5, 0.25, 0, 0.25]
 
 

@@ -41,10 +41,6 @@ def layers(config, vp_stage=None, pp_rank=None, ours=True):
     return TransformerBlockSubmodules([layer_spec(config, ours)] * count, layer_norm=Norm)
 
 
-def megatrons_layers(config, vp_stage=None, pp_rank=None):
-    return layers(config, vp_stage, pp_rank, ours=False)
-
-
 def pieces_of(model):
     """Given its DP group, a model needs no ``parallel_state`` for this."""
     state = model.sharded_state_dict(metadata={"dp_cp_group": model.pg_collection.dp_cp})

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from examples import megatron_lm as example
+from tests import dense_models
 from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
 from tests.megatron.test_multi_token import mtp_means
 from tests.stacks.harness import (
@@ -23,7 +25,6 @@ from tests.stacks.harness import (
     assert_steps_exact,
     by_step,
     layers,
-    megatrons_layers,
     printing,
 )
 
@@ -39,7 +40,7 @@ from megatron.training.global_vars import get_train_state, set_run_config
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
 from nemo_distloss.megatron import ForwardStep
 from nemo_distloss.megatron.stacks.loops import Loop, running_loop
-from tests.parity import whole
+from tests.parity import errors, whole
 
 FLAGS = f"""
 --num-layers 4 --hidden-size 16 --ffn-hidden-size 24 --num-attention-heads 4 --group-query-attention
@@ -72,7 +73,7 @@ def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, s
         with printing() as printed:
             args = parse_and_validate_args()
             model, data = argument_utils.gpt_config_from_args(args), argument_utils.gpt_data_config_from_args(args)
-            model.transformer_layer_spec = layers if ours else megatrons_layers
+            model.transformer_layer_spec = partial(layers, ours=ours)
             # With either of these, gloo mixes up the virtual stages' messages.
             model.transformer.batch_p2p_comm = model.transformer.overlap_p2p_comm = False
             config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
@@ -249,7 +250,7 @@ EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01"
 
 
 @pytest.mark.parametrize(
-    ("kind", "logged"), [("aux_loss", "load_balancing_loss"), ("seq_aux_loss", "seq_load_balancing_loss")]
+    ("kind", "logged"), [(f"{kind}aux_loss", f"{kind}load_balancing_loss") for kind in ("", "seq_", "global_")]
 )
 def test_the_loop_logs_our_experts_losses_as_it_does_its_own(megatron_ranks, corpus, kind, logged):
     flags = f"{EXPERTS} --moe-router-load-balancing-type {kind} --moe-router-dtype fp32"
@@ -259,6 +260,19 @@ def test_the_loop_logs_our_experts_losses_as_it_does_its_own(megatron_ranks, cor
         values = [float(re.findall(rf"\| {name}: (\S+)", results[-1].printed)[0]) for results in (ours, theirs)]
         assert values[0] == pytest.approx(values[1], 1e-4)
         assert values[0] > 0.9
+
+
+def test_exact_balance_on_pipeline_stages(megatron_ranks, corpus):
+    flags = f"{EXPERTS} --moe-router-load-balancing-type global_aux_loss --pipeline-model-parallel-size 2"
+    results = megatron_ranks(2, train, corpus, flags, ours={"exact_balance": True})
+    for number, step in enumerate(by_step(results)):
+        sequences = sequences_in(results, number)
+
+        def whole_batch(weights, sequences=sequences):
+            balance, z = sum(dense_models.llama(weights, torch.cat([each["tokens"] for each in sequences]))[1])
+            return dense_mean(weights, sequences) + 0.1 * balance + 0.01 * z
+
+        assert errors(step, whole_batch)[1] < 1e-5
 
 
 def test_experts_resume_in_bf16_beside_their_fp32_gate(megatron_ranks, corpus, tmp_path):

@@ -20,6 +20,13 @@ class MoeInputs(NamedTuple):
     packed_seq_params: PackedSeqParams | None = None
 
 
+def check_routed_experts(routed_experts: Tensor, padding_mask: Tensor | None, config: TransformerConfig) -> None:
+    check_integer("routed_experts", routed_experts)
+    positions = (routed_experts if padding_mask is None else padding_mask).shape[:2]
+    shape = (*positions, config.num_layers, config.moe_router_topk)
+    check_shape("routed_experts, of rows, positions, layers and choices,", routed_experts, shape, routed_experts.device)
+
+
 def as_context_mask(padding_mask: Tensor | None, routed_experts: Tensor | None, config: TransformerConfig) -> Tensor:
     """One tensor, because recomputation keeps nothing else: each position's padding flag, and then its choices."""
     if routed_experts is None:
@@ -27,11 +34,8 @@ def as_context_mask(padding_mask: Tensor | None, routed_experts: Tensor | None, 
         return padding_mask.bool()[..., None]
     if getattr(config, "mlp_chunks_for_training", 1) > 1:
         raise ValueError("routed_experts cannot be replayed under mlp_chunks_for_training")
-    check_integer("routed_experts", routed_experts)
-    positions = (routed_experts if padding_mask is None else padding_mask).shape[:2]
-    shape = (*positions, config.num_layers, config.moe_router_topk)
-    check_shape("routed_experts, of rows, positions, layers and choices,", routed_experts, shape, routed_experts.device)
-    flags = routed_experts.new_zeros(positions) if padding_mask is None else padding_mask.bool()
+    check_routed_experts(routed_experts, padding_mask, config)
+    flags = routed_experts.new_zeros(routed_experts.shape[:2]) if padding_mask is None else padding_mask.bool()
     return torch.cat([flags[..., None].to(routed_experts.dtype), routed_experts.flatten(2)], dim=2)
 
 

@@ -24,15 +24,23 @@ from nemo_distloss.distributed.groups import Groups, Kind, rank_in, size_of
 from nemo_distloss.megatron.head.main_grad import main_grad_of
 from nemo_distloss.megatron.moe.checkpoint import Metadata, Offsets, drop_extra_state, sharded_experts
 from nemo_distloss.megatron.moe.inputs import MoeInputs, from_layer_arguments
-from nemo_distloss.megatron.moe.losses import AuxiliaryLosses
-from nemo_distloss.megatron.moe.settings import MegatronRouter, check_optimizer, check_settings, say_what_runs_instead
+from nemo_distloss.megatron.moe.losses import AuxiliaryLosses, Call
+from nemo_distloss.megatron.moe.settings import (
+    MegatronRouter,
+    check_exact_balance,
+    check_optimizer,
+    check_settings,
+    loss_weights,
+    say_what_differs,
+)
+from nemo_distloss.megatron.moe.step_load import RunningLoad
 from nemo_distloss.megatron.stacks.optimizer import prepare_optimizer_of
 from nemo_distloss.moe import ExpertBias, Experts, MoeLayer, UniformJitter
 from nemo_distloss.moe.balance import in_backward
 from nemo_distloss.moe.router import Routing
 
 #: What a layer's ``totals`` begin with. Each expert's load follows.
-FIGURES = ("calls", "aux_loss", "z_loss", "seq_aux_loss", "dropped")
+FIGURES = ("calls", "aux_loss", "z_loss", "seq_aux_loss", "global_aux_loss", "dropped")
 
 
 def _experts(config: TransformerConfig, groups: Groups) -> Experts:
@@ -66,16 +74,20 @@ class MegatronMoe(MegatronModule):
         pg_collection: ProcessGroupCollection = None,
         is_mtp_layer: bool = False,
         shared_expert_gate: bool = False,
+        exact_balance: bool = False,
         **_: object,
     ) -> None:
         super().__init__(config)
         check_settings(config)
-        say_what_runs_instead(config)
+        if exact_balance:
+            check_exact_balance(config, balance_over_dp)
         self.layer_number = 1
         self.is_mtp_layer = is_mtp_layer
         needed: tuple[Kind, ...] = ("tp", "cp", "dp", "dp_cp", "ep", "expert_tp", "expert_dp", "tp_cp")
-        self.groups = Groups.find(pg_collection, needed=(*needed, "tp_dp_cp") if balance_over_dp else needed)
-        self.losses = AuxiliaryLosses(config, self.groups, balance_over_dp, is_mtp_layer)
+        pools_over_dp = balance_over_dp or exact_balance or "global_aux_loss" in loss_weights(config)
+        self.groups = Groups.find(pg_collection, needed=(*needed, "tp_dp_cp") if pools_over_dp else needed)
+        say_what_differs(config, size_of(self.groups.dp))
+        self.losses = AuxiliaryLosses(config, self.groups, balance_over_dp, exact_balance, is_mtp_layer)
         count = config.num_moe_experts
         biased = config.moe_router_enable_expert_bias
         self.layer = MoeLayer(
@@ -105,12 +117,17 @@ class MegatronMoe(MegatronModule):
     def set_layer_number(self, layer_number: int) -> None:
         self.layer_number = layer_number + (self.config.num_layers if self.is_mtp_layer else 0)
 
+    def reset_global_aux_loss_tracker(self) -> None:
+        """Megatron's ``finalize_model_grads`` calls this, by this name."""
+        self.losses.running = RunningLoad()
+
     def _record(self, losses: dict[str, Tensor], dropped: Tensor, load: Tensor) -> None:
         figures = {"calls": torch.ones_like(dropped), "dropped": dropped, **losses}
         row = torch.stack([figures.get(name, torch.zeros_like(dropped)).double() for name in FIGURES])
         row = torch.cat([row, load])
         self.totals = row if self.totals is None else self.totals + row
         self.losses.log(losses, self.layer_number)
+        self.losses.end_call()
 
     def _own_part(self, values: Tensor | None, hidden: Tensor) -> Tensor | None:
         """``[batch, positions, ...]`` laid out like ``hidden``, and split for sequence parallelism if it is not yet."""
@@ -130,9 +147,12 @@ class MegatronMoe(MegatronModule):
         with self.layer.router.register_forward_hook(lambda _, __, routing: routings.append(routing)):
             result = self.layer(hidden, padding, choices=choices)
         output = result.output
-        if self.training and torch.is_grad_enabled():
+        call = Call(hidden, padding, inputs.packed_seq_params, routings.pop(), is_replayed=choices is not None)
+        if self.losses.loads_ahead is not None:
+            self.losses.loads_ahead.append(self.losses.load_of(call))
+        elif self.training and torch.is_grad_enabled():
             check_optimizer(self.layer.experts)
-            logged, loss = self.losses(result, routings.pop(), hidden, padding, inputs.packed_seq_params)
+            logged, loss = self.losses(result, call)
             output = in_backward(output, partial(self._record, logged, result.dropped, result.tokens_per_expert))
             output = output if loss is None else MoEAuxLossAutoScaler.apply(output, loss)
         if self.shared_experts is None:
@@ -220,15 +240,23 @@ def _shared_experts(config: TransformerConfig, groups: ProcessGroupCollection, g
     )
 
 
-def moe_spec(*, balance_over_dp: bool = False, shared_expert_gate: bool = False) -> ModuleSpec:
+def moe_spec(
+    *, balance_over_dp: bool = False, shared_expert_gate: bool = False, exact_balance: bool = False
+) -> ModuleSpec:
     """Our MoE layer, for the ``mlp`` slot of a transformer layer. It reads the config's own ``moe_*`` fields.
 
     Args:
         balance_over_dp: Pool ``aux_loss`` and the z-loss over the data-parallel group too, and not only over
             one micro-batch.
         shared_expert_gate: As the config's ``moe_shared_expert_gate``, which Megatron-Core 0.15 lacks.
+        exact_balance: Take ``aux_loss``, ``global_aux_loss`` and the z-loss over the whole step, so that their gradient
+            is that of one process on the whole batch. Each step then first runs without gradients, to count.
     """
-    params = {"balance_over_dp": balance_over_dp, "shared_expert_gate": shared_expert_gate}
+    params = {
+        "balance_over_dp": balance_over_dp,
+        "shared_expert_gate": shared_expert_gate,
+        "exact_balance": exact_balance,
+    }
     return ModuleSpec(module=MegatronMoe, params=params)
 
 

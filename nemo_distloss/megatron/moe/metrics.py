@@ -36,7 +36,11 @@ def moe_metrics(chunks: Sequence[MegatronModule]) -> dict[str, float]:
     chosen = table[:, len(FIGURES) :]
     choices = chosen.sum(1).clamp(min=1)
     load = chosen / choices[:, None]
-    losses = ["aux_loss", "z_loss", *({"seq_aux_loss"} & loss_weights(config).keys())]
+    losses = [
+        "aux_loss",
+        "z_loss",
+        *(name for name in ("seq_aux_loss", "global_aux_loss") if name in loss_weights(config)),
+    ]
     metrics = {
         **{name: (totals[name] / totals["calls"]).mean() for name in losses},
         "dropped": (totals["dropped"] / choices).mean(),

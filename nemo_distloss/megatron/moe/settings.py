@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, silu
 
 from nemo_distloss._console import warn
 from nemo_distloss.megatron.stacks.settings import cuda_graph_setting, cuda_graphs_capture_experts
-from nemo_distloss.moe import TopKRouter
+from nemo_distloss.moe.router import SCORE_FUNCTIONS, TopKRouter
 
 _IMPLEMENTED = {
     "moe_aux_loss_coeff",
@@ -54,10 +54,10 @@ _REPLACED = (
     "moe_shared_expert_overlap",
     "moe_use_legacy_grouped_gemm",
 )
-_BALANCE_TYPES = ("aux_loss", "seq_aux_loss", "none")
+_BALANCE_TYPES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "moe_router_dtype": (None, "fp32"),
-    "moe_router_score_function": ("softmax", "sigmoid"),
+    "moe_router_score_function": SCORE_FUNCTIONS,
     "moe_token_dispatcher_type": ("allgather", "alltoall", "flex"),
     "moe_token_drop_policy": ("probs", "position"),
     "add_bias_linear": (False,),
@@ -82,10 +82,8 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def check_settings(config: TransformerConfig) -> None:
-    """Refuse by name whatever the layer would otherwise ignore, fields of later Megatron releases included."""
-    if config.num_moe_experts is None:
-        raise ValueError("moe_spec needs config.num_moe_experts, which is None")
+def refused_settings(config: TransformerConfig) -> list[str]:
+    """Whatever the layer would otherwise ignore, fields of later Megatron releases included."""
     allowed = {name: (default,) for name, default in _defaults().items()} | _ALLOWED
     refused = [
         f"{name}={getattr(config, name)!r}"
@@ -104,23 +102,43 @@ def check_settings(config: TransformerConfig) -> None:
         refused.append(
             f"{cuda_graph_setting(config)} over more than attention, since a graph cannot hold its host sync"
         )
-    if refused:
+    return refused
+
+
+def check_settings(config: TransformerConfig) -> None:
+    if config.num_moe_experts is None:
+        raise ValueError("moe_spec needs config.num_moe_experts, which is None")
+    if refused := refused_settings(config):
         raise ValueError(f"nemo_distloss's MoE layer does not implement {'; '.join(refused)}")
 
 
-def say_what_runs_instead(config: TransformerConfig) -> None:
+def check_exact_balance(config: TransformerConfig, balance_over_dp: bool) -> None:
+    if balance_over_dp:
+        raise ValueError("exact_balance pools the whole step over all DP ranks, so leave balance_over_dp out")
+    kinds = config.moe_router_load_balancing_type
+    if not {"aux_loss", "global_aux_loss"} & set(_listed(kinds)):
+        raise ValueError(
+            f"exact_balance concerns aux_loss and global_aux_loss, and moe_router_load_balancing_type is {kinds!r}"
+        )
+
+
+def say_what_differs(config: TransformerConfig, dp: int) -> None:
     """Once for all the layers of a config."""
+    if id(config) in _noted:
+        return
+    _noted[id(config)] = config
     defaults = _defaults()
     names = [name for name in _REPLACED if name in defaults and getattr(config, name) not in (defaults[name], False)]
     if config.moe_token_dispatcher_type == "flex":
         names.insert(0, "moe_token_dispatcher_type")
-    if names and id(config) not in _noted:
-        _noted[id(config)] = config
+    if names:
         settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
         warn(
             f"In place of {settings}, nemo_distloss's MoE layer runs its own kernels and torch's all-to-all, "
             "with no overlap. The result is the same."
         )
+    if dp > 1 and "global_aux_loss" in loss_weights(config):
+        warn(f"global_aux_loss gets its true gradient here, where Megatron's own layer gives it 1/DP = 1/{dp} of that.")
 
 
 def check_optimizer(experts: nn.Module) -> None:
@@ -135,16 +153,21 @@ def check_optimizer(experts: nn.Module) -> None:
 
 
 def loss_weights(config: TransformerConfig) -> dict[str, float]:
-    """Of ``aux_loss``, ``seq_aux_loss`` and ``z_loss``, those that are trained on."""
+    """Of the balance losses and ``z_loss``, those that are trained on."""
     kinds = _listed(config.moe_router_load_balancing_type)
     weights = dict(zip(kinds, _listed(config.moe_aux_loss_coeff), strict=True)) | {"z_loss": config.moe_z_loss_coeff}
     return {name: weight for name, weight in weights.items() if weight and name != "none"}
 
 
+def pooled_losses(config: TransformerConfig) -> list[str]:
+    """Those of them that are taken over more than one sequence."""
+    return [name for name in loss_weights(config) if name != "seq_aux_loss"] if config.num_moe_experts else []
+
+
 def routes_by_statistics(config: TransformerConfig) -> bool:
     """Whether a token's experts depend on the other tokens of its micro-batch."""
     kinds = set(_listed(config.moe_router_load_balancing_type))
-    by_a_loss = kinds <= {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
+    by_a_loss = kinds <= set(_BALANCE_TYPES)
     return bool(config.num_moe_experts) and (config.moe_expert_capacity_factor is not None or not by_a_loss)
 
 

@@ -20,6 +20,13 @@ from nemo_distloss.vocab.head.source import HeadHint
 FOR_THE_MODEL = frozenset({"attention_mask", "position_ids", "routed_experts"})
 
 
+def unpadded_tokens(batch: Batch) -> Tensor | None:
+    """The count of an MoE layer in per-token mode. ``None`` means all positions."""
+    padding = batch.get("padding_mask") if MODELS_TAKE_PADDING else None
+    padding = batch.get("cp_padding") if padding is None else padding
+    return None if padding is None else (padding == 0).sum(dtype=torch.float64)
+
+
 @dataclass
 class StepCounts:
     """The counts of a whole step, over all its micro-batches and its DP and CP ranks."""
@@ -75,10 +82,8 @@ class StepContext:
         """
         if self.megatron_takes_mtp_loss and self.model_gets_mask and batch.get("loss_mask") is not None:
             return (batch["loss_mask"] != 0).sum(dtype=torch.float64)
-        if MODELS_TAKE_PADDING and batch.get("padding_mask") is not None:
-            return (batch["padding_mask"] == 0).sum(dtype=torch.float64)
-        if batch.get("cp_padding") is not None:
-            return (~batch["cp_padding"]).sum(dtype=torch.float64)
+        if (tokens := unpadded_tokens(batch)) is not None:
+            return tokens
         for key in ("labels", "tokens", "input_ids", *batch):
             if key not in FOR_THE_MODEL and isinstance(tensor := batch.get(key), Tensor):
                 return tensor.new_full((), tensor.numel(), dtype=torch.float64)

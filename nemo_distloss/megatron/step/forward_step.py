@@ -1,5 +1,6 @@
 """A forward step for Megatron's schedules that trains exactly on a ``Loss``."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +14,7 @@ from nemo_distloss.losses.loss import Loss, looks_ahead
 from nemo_distloss.losses.tokens.masked_token import MaskedTokenLoss
 from nemo_distloss.megatron.batch.forward import gpt_forward
 from nemo_distloss.megatron.batch.packing import run_as_one_row
-from nemo_distloss.megatron.batch.source import BatchSource, IteratorSource, UserSource
+from nemo_distloss.megatron.batch.source import BatchSource, IteratorSource, Loader, UserSource
 from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.head.mtp import mtp_layers_of
 from nemo_distloss.megatron.stacks.instances import kept_on
@@ -22,7 +23,9 @@ from nemo_distloss.megatron.stacks.model import groups_of, language_model
 from nemo_distloss.megatron.stacks.schedule import ScheduleWatch
 from nemo_distloss.megatron.stacks.settings import check_step_settings
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
+from nemo_distloss.megatron.step.ahead import run_inside_schedule
 from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
+from nemo_distloss.megatron.step.experts import UNREAD, ExpertCounter
 from nemo_distloss.megatron.step.logs import TrainingLog, ValidationLog
 from nemo_distloss.megatron.step.objective import Objective
 from nemo_distloss.megatron.step.prepare import PreparedStep, prepare_step
@@ -102,9 +105,9 @@ class ForwardStep:
             else UserSource(get_batch, loss.batch_fields)
         )
         self._forward = forward or default_forward
-        # The step that the last pipeline stage is running:
-        self._step: PreparedStep | None = None
-        self._watch: ScheduleWatch | None = None
+        # For each virtual stage that holds its micro-batches, the step that is running:
+        self._steps: dict[int | None, PreparedStep] = {}
+        self._watches: dict[int | None, ScheduleWatch] = {}
 
     @staticmethod
     def reads_batch_on_skip(*_: object) -> bool:
@@ -130,14 +133,16 @@ class ForwardStep:
         loop = running_loop(state)
         core = language_model(model)
         batch: Batch
-        if core.post_process and (core.training or looks_ahead(self.objective.loss)):
-            step = self._running_step(data_iterator, model, loop)
+        counter = ExpertCounter([model], inside_schedule=True) if core.training else None
+        counts_tokens = core.post_process and (core.training or looks_ahead(self.objective.loss))
+        if counts_tokens or (counter and counter.is_needed):
+            step = self._running_step(data_iterator, model, loop, counter)
             context = step.context
             index, batch = step.next_batch()
         else:
             context = self._new_context(model, loop)
             index, batch = 0, self._source.load(data_iterator, core, context.groups, loop)
-        if core.training and not getattr(core, "vp_stage", None):
+        if core.training and not _virtual_stage(core):
             self._source.count_work(batch, loop)
         output, mtp_heads = run_model(self._head, self._forward, context, model, batch)
         return output, partial(self._loss_func, context, index, batch, mtp_heads, core, loop)
@@ -152,21 +157,43 @@ class ForwardStep:
             )
         return context
 
-    def _running_step(self, data_iterator: Any, model: nn.Module, loop: Loop) -> PreparedStep:
+    def _running_step(
+        self, data_iterator: Any, model: nn.Module, loop: Loop, counter: ExpertCounter | None
+    ) -> PreparedStep:
         """The step that this micro-batch belongs to. The first one prepares it."""
         count = self._num_microbatches or get_num_microbatches()
-        if self._watch is None or not self._watch.is_open_on(model):  # the last step has ended, or was cut short
-            self._step = None
-            self._watch = ScheduleWatch(model, count)
-        self._watch.start_micro_batch()
-        if self._step is None or not self._step.loaders:
-            self._step = self._prepare(data_iterator, model, loop, count)
-        return self._step
+        stage = _virtual_stage(language_model(model))
+        if stage not in self._watches or not self._watches[stage].is_open_on(model):
+            self._steps.pop(stage, None)  # the last step has ended, or was cut short
+            self._watches[stage] = ScheduleWatch(model, count)
+        self._watches[stage].start_micro_batch()
+        if stage not in self._steps or not self._steps[stage].loaders:
+            self._steps[stage] = self._prepare(data_iterator, model, loop, count, counter)
+        return self._steps[stage]
 
-    def _prepare(self, data_iterator: Any, model: nn.Module, loop: Loop, count: int) -> PreparedStep:
+    def _run_for_experts(self, context: StepContext, model: nn.Module, loaders: Sequence[Loader]) -> None:
+        core = language_model(model)
+        if (core.config.virtual_pipeline_model_parallel_size or 1) > 1:
+            raise ValueError(
+                "exact_balance runs each step twice, which ForwardStep cannot do with virtual pipeline stages. "
+                "Use forward_backward, or give the batches routed_experts."
+            )
+
+        def forward(load: Loader) -> Any:
+            return run_model(self._head, self._forward, context, model, load())[0]
+
+        run_inside_schedule(core, context.groups.pp, [partial(forward, load) for load in loaders])
+
+    def _prepare(
+        self, data_iterator: Any, model: nn.Module, loop: Loop, count: int, counter: ExpertCounter | None
+    ) -> PreparedStep:
         core = language_model(model)
         context = self._new_context(model, loop)
         loaders = [self._source.hold(data_iterator, core, context.groups, loop) for _ in range(count)]
+        if counter is not None:
+            counter.count((load(UNREAD) for load in loaders), partial(self._run_for_experts, context, model, loaders))
+        if not core.post_process:
+            return PreparedStep(context, deque(loaders), deque())
 
         def run_ahead(look: Callable[[Batch, Any], None]) -> None:
             for batch in (load() for load in loaders):
@@ -186,8 +213,8 @@ class ForwardStep:
         output: Any,
     ) -> tuple[Any, ...]:
         *scaled, report = self.objective.micro_batch_loss(context, index, batch, output, mtp_heads)
-        if self._watch is not None:
-            self._watch.finish_after_backward(scaled[0])
+        if (watch := self._watches.get(_virtual_stage(core))) is not None:
+            watch.finish_after_backward(scaled[0])
         if not isinstance(loop, StockLoop):
             return *scaled, report
         loop.check_loss(torch.stack([context.weight(t) * report[t][0] for t in report if context.weight(t)]).sum())
@@ -195,6 +222,10 @@ class ForwardStep:
             return *scaled, kept_on(core, "validation_log", ValidationLog).add(self.objective, context, report)
         log = kept_on(core, "training_log", TrainingLog)
         return *scaled, log.add(self.objective, context, index, report, loop.log_interval)
+
+
+def _virtual_stage(core: nn.Module) -> int | None:
+    return getattr(core, "vp_stage", None)
 
 
 def _check_call(data_iterator: Any, model: nn.Module, return_schedule_plan: bool) -> None:

@@ -2,13 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from torch import Tensor
 
 from nemo_distloss._checks import check_values
@@ -19,6 +17,7 @@ from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.loss import HeadUse, LooksAhead, Loss, declared_head_use, looks_ahead
 from nemo_distloss.losses.sequences import positions_held
 from nemo_distloss.megatron.batch.source import Loader, PartlyLoaded
+from nemo_distloss.megatron.step.ahead import running_ahead
 from nemo_distloss.megatron.step.context import FOR_THE_MODEL, StepContext, StepCounts
 from nemo_distloss.megatron.step.scaling import grad_scale, schedule_factors
 from nemo_distloss.vocab.head.source import HeadHint
@@ -147,29 +146,13 @@ def _count_with_hints(
     return replace(context, hints=[[HeadHint(next(rows), scale, next(rows)) for scale in scales] for _ in loaders])
 
 
-@contextmanager
-def _restoring_rng_states() -> Iterator[None]:
-    """Every schedule runs a stage's forward passes in one order, so the second pass gets the first one's dropout."""
-    tracker = get_cuda_rng_tracker()
-    states = dict(tracker.get_states())
-    # Those that CUDA graphs can use are generators, which change in place.
-    generators = {state: state.get_state() for state in states.values() if isinstance(state, torch.Generator)}
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        yield
-    if states:
-        tracker.set_states(states)
-    for generator, state in generators.items():
-        generator.set_state(state)
-
-
 def _look_ahead(context: StepContext, run_ahead: RunAhead) -> Sequence[Batch]:
     loss = context.loss
     if not (looks_ahead(loss) and isinstance(loss, LooksAhead)):
         return ()
     seen: list[Any] = []
-    with torch.no_grad(), _restoring_rng_states():
+    with running_ahead():
         run_ahead(lambda batch, output: seen.append(loss.look_ahead(batch, output)))
-    torch.clear_autocast_cache()  # older torch would reuse casts of the weights that lead to no gradient
     return loss.add_to_batches(seen, context.groups) if seen else ()
 
 

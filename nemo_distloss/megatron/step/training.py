@@ -18,6 +18,7 @@ from nemo_distloss.megatron.stacks.instances import kept_on
 from nemo_distloss.megatron.stacks.loops import Loop
 from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.stacks.settings import check_pipeline
+from nemo_distloss.megatron.step.experts import UNREAD, ExpertCounter
 from nemo_distloss.megatron.step.forward_step import default_forward, new_context, run_model
 from nemo_distloss.megatron.step.gradients import finishing_gradients
 from nemo_distloss.megatron.step.needs import (
@@ -127,11 +128,14 @@ class _Step:
 
     def run(self, left_out: Batch | None = None) -> dict[str, float]:
         last = self.last_chunk
+        run_ahead = partial(run_forward, self.chunks, self.batches, self.shape, self._forward)
+        slices = (self._hold(batch, self.chunks[-1])(UNREAD) for batch in self.batches)
+        ExpertCounter(self.chunks).count(slices, partial(run_ahead, lambda *_: None))
         with torch.enable_grad():
             prepared = prepare_step(
                 self.contexts[self.chunks[-1]],
                 [] if last is None else [self._hold(batch, last) for batch in self.batches],
-                partial(run_forward, self.chunks, self.batches, self.shape, self._forward),
+                run_ahead,
                 trains=True,
                 counts_rows=self.head.skips_rows,
                 are_final=self.is_for_gpt,

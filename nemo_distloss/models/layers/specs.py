@@ -43,6 +43,7 @@ def moe_layers(
     vp_stage: int | None = None,
     balance_over_dp: bool = False,
     shared_expert_gate: bool = False,
+    exact_balance: bool = False,
 ) -> TransformerBlockSubmodules:
     """The same, with our MoE layer wherever Megatron would put its own."""
     if config.num_moe_experts is None:
@@ -50,11 +51,13 @@ def moe_layers(
     block = copy.deepcopy(gpt_layers(config, vp_stage))
     for layer in block.layer_specs:
         if layer.submodules.mlp.module is MoELayer:
-            layer.submodules.mlp = moe_spec(balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate)
+            layer.submodules.mlp = moe_spec(
+                balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate, exact_balance=exact_balance
+            )
     return block
 
 
 def moe_options(config: TransformerConfig) -> dict[str, bool]:
     """Those that the config's ``moe_layers`` was given."""
     given = getattr(config.transformer_layer_spec, "keywords", {})
-    return {name: given.get(name, False) for name in ("balance_over_dp", "shared_expert_gate")}
+    return {"balance_over_dp": False, "shared_expert_gate": False, **given}

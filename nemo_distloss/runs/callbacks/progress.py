@@ -44,7 +44,11 @@ def _pools(trainer: nl.Trainer, config: TransformerConfig) -> Iterator[str]:
         return
     weights = loss_weights(config)
     capacity = ", and capacity each rank's own tokens" if config.moe_expert_capacity_factor else ""
-    if "aux_loss" in weights:
+    if moe_options(config).get("exact_balance"):
+        yield f"The balance loss pools the whole step{capacity}."
+    elif "global_aux_loss" in weights:
+        yield f"The balance loss pools the step's micro-batches so far{capacity}."
+    elif "aux_loss" in weights:
         sequences = size * (ranks if moe_options(config)["balance_over_dp"] else 1)
         yield f"The balance loss pools {sequences} sequences{capacity}."
     elif "seq_aux_loss" in weights:

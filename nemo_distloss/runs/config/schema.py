@@ -21,7 +21,7 @@ class Moe:
     normalize: bool = True
     """Make each token's ``top_k`` weights add up to 1."""
     score_function: str = "softmax"
-    """How the router's logits become scores: ``softmax`` or ``sigmoid``."""
+    """How the router's logits become scores: ``softmax``, ``sigmoid`` or ``sqrtsoftplus``."""
     aux_loss: float = 0.0
     """The weight of the balance loss over each micro-batch."""
     z_loss: float = 0.0

@@ -9,7 +9,7 @@ from nemo_distloss.data.files.paths import FORMATS, data_files, held_out_paths, 
 from nemo_distloss.data.files.text import existing_file
 from nemo_distloss.models.family import LORA_TARGETS, loadable_families
 from nemo_distloss.models.hub.embedder import POOLINGS
-from nemo_distloss.moe import TopKRouter
+from nemo_distloss.moe.router import SCORE_FUNCTIONS, TopKRouter
 from nemo_distloss.runs.config.layout import check_layout, world_size
 from nemo_distloss.runs.config.recipe import Recipe
 from nemo_distloss.runs.config.schema import Config, Lora, Moe
@@ -42,11 +42,11 @@ def _check_experts(moe: Moe) -> None:
         check_range(f"model.moe.{name}", getattr(moe, name), 0)
     check_range("model.moe.top_k", moe.top_k, 1, moe.num_experts)
     check_choice("model.moe.drop_policy", moe.drop_policy, ("probs", "position"))
-    check_choice("model.moe.score_function", moe.score_function, ("softmax", "sigmoid"))
+    check_choice("model.moe.score_function", moe.score_function, SCORE_FUNCTIONS)
     if moe.normalize and moe.top_k == 1:
         raise ValueError("with model.moe.top_k=1 a normalised weight is always 1: set model.moe.normalize=false")
-    if moe.score_function == "sigmoid" and moe.top_k > 1 and not moe.normalize:
-        raise ValueError("Megatron always normalises sigmoid scores: set model.moe.normalize=true")
+    if moe.score_function != "softmax" and moe.top_k > 1 and not moe.normalize:
+        raise ValueError(f"Megatron always normalises {moe.score_function} scores: set model.moe.normalize=true")
     if moe.expert_bias and moe.score_function != "sigmoid":
         raise ValueError("model.moe.expert_bias needs model.moe.score_function=sigmoid")
     if moe.shared_gate and moe.shared_ffn_size is None:
