@@ -12,6 +12,8 @@ from types import ModuleType
 from typing import Any
 
 _NAMES_BY_HOME = {
+    "cpu.bert": "BertEmbeddingOnCpu BertOnCpu bert_layer",
+    "cpu.mock": "MockTriplets",
     "cpu.strategy": "CpuStrategy",
     "data.indexed": "IndexedData",
     "data.module": "BertData PreferenceData SupervisedData TextData Tokenizer TripletData",
@@ -23,7 +25,7 @@ _NAMES_BY_HOME = {
     "models.layers.lora": "LoRA LoraModel",
     "models.layers.specs": "encoder_block gpt_block gpt_layers moe_layers",
     "nemo": """
-        BERTInBatchExclusiveHardNegativesRankingLoss BERTLossReduction DPOLossReduction DistLoss
+        BERTInBatchExclusiveHardNegativesRankingLoss BERTLossReduction DPOLossReduction DistLoss DistLossAudit
         DistillationLossReduction HardNegativeRankingLoss LossReduction MaskedTokenLossReduction PolicyLossReduction
     """,
     "nemo.step": "data_step",

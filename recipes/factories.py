@@ -5,10 +5,10 @@ Each recipe takes a Hydra file as ``config`` and space-separated ``overrides``, 
 offered to ``llm.finetune``.
 """
 
-import importlib
+import re
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 import nemo_distloss.nemo  # isort: skip  (first, so that a missing NeMo is explained)
 
@@ -16,15 +16,19 @@ import fiddle as fdl
 import lightning.pytorch as pl
 import nemo_run as run
 import torch
+import yaml
 from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
 
+from nemo_distloss.cpu.mock import MockTriplets
 from nemo_distloss.cpu.recipe import on_cpu
 from nemo_distloss.data.module import Tokenizer
-from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
+from nemo_distloss.losses import Loss
 from nemo_distloss.models.layers.specs import moe_layers
+from nemo_distloss.nemo.reductions import as_config
 from nemo_distloss.recipes import recipes
 from nemo_distloss.runs.build.assemble import assemble
+from nemo_distloss.runs.build.stock import stock_recipe
 from nemo_distloss.runs.config.compose import load
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.vocab.head.plan import HeadOptions
@@ -71,41 +75,59 @@ class _Addable(run.Config):
     """A callback that ``+=`` adds to a recipe's callbacks, even if they are ``None``, which takes no list."""
 
     def __radd__(self, callbacks: Optional[list[run.Config]]) -> list[run.Config]:
+        fdl.build(self)  # NeMo-Run hides what a factory raises, and would otherwise build this only in the job
         return [*(callbacks or ()), run.Config(fdl.get_callable(self), **fdl.ordered_arguments(self))]
+
+    def __repr__(self) -> str:
+        """NeMo-Run prints this several times around the message of a refusal."""
+        return " ".join(super().__repr__().split())
+
+
+def _as_typed(value: Any) -> Any:
+    """NeMo-Run leaves ``false`` as a text. It cuts a factory's arguments at each comma, so a list is ``[64 128]``."""
+    if isinstance(value, str) and re.fullmatch(r"true|false|\[.*\]", value, re.IGNORECASE):
+        return yaml.safe_load(re.sub(r"(?<=[^\s\[,])\s+", ", ", value))
+    return value
 
 
 @run.cli.factory
 def distloss(
     fused_head: Optional[bool] = None,
     vocab_size: Optional[int] = None,
-    label_smoothing: float = MaskedTokenLoss.label_smoothing,
-    z_loss: float = MaskedTokenLoss.z_loss,
+    label_smoothing: Optional[float] = None,
+    z_loss: Optional[float] = None,
     val_drop_last: Optional[bool] = None,
     schedule: str = HeadOptions.schedule,
     chunk_size: Optional[int] = HeadOptions.chunk_size,
     skip_ignored: bool = HeadOptions.skip_ignored,
-    datasets: Optional[int] = None,
+    datasets: Any = None,
+    *,
+    loss: Any = None,
+    **options: Any,
 ) -> run.Config[pl.Callback]:
-    """The ``DistLoss`` callback: ``trainer.callbacks+=distloss``.
+    """The ``DistLoss`` callback: ``trainer.callbacks+=distloss``, or ``distloss(loss=NAME,OPTION=VALUE)``.
 
-    ``fused_head=None`` means ``"auto"``. ``datasets`` is the number in a blend, each of which then gets its own loss.
+    ``fused_head=None`` means ``"auto"``. ``datasets`` are those of a blend, each of which then gets its own loss.
     """
-    loss = None
-    if datasets is not None:
-        blend = run.Config(BlendLoss, label_smoothing=label_smoothing, z_loss=z_loss, datasets=datasets)
-        loss = run.Config(nemo_distloss.nemo.LossReduction, blend, val_drop_last=True)
-    elif label_smoothing or z_loss:
-        loss = run.Config(nemo_distloss.MaskedTokenLossReduction, label_smoothing=label_smoothing, z_loss=z_loss)
+    named = {"label_smoothing": label_smoothing, "z_loss": z_loss, "datasets": datasets}
+    options |= {name: value for name, value in named.items() if value is not None}
     return _Addable(
         nemo_distloss.DistLoss,
-        loss,
+        as_config(loss, run.Config) if isinstance(loss, Loss) else loss,  # NeMo-Run calls a path that it can import
         "auto" if fused_head is None else fused_head,
         vocab_size,
         val_drop_last=val_drop_last,
         schedule=schedule,
         chunk_size=chunk_size,
         skip_ignored=skip_ignored,
+        **{name: _as_typed(value) for name, value in options.items()},
     )
+
+
+@run.cli.factory
+def distloss_audit() -> run.Config[pl.Callback]:
+    """Logs how unevenly the stock loss weighs tokens, and changes nothing: ``trainer.callbacks+=distloss_audit``."""
+    return _Addable(nemo_distloss.nemo.DistLossAudit)
 
 
 @run.cli.factory(target=ModuleSpec)
@@ -118,15 +140,23 @@ def distloss_moe_layers(
     )
 
 
-def _stock(name: str, task: str) -> run.Partial:
-    try:
-        factory = getattr(importlib.import_module(f"nemo.collections.llm.recipes.{name}"), f"{task}_recipe")
-    except (ModuleNotFoundError, AttributeError):
-        raise ValueError(f"NeMo has no {task} recipe named {name!r}") from None
-    recipe = on_cpu(factory())
+#: The mock data would download GPT-2's tokenizer, or BERT's, only to learn its size.
+_MOCK_VOCABULARIES = {llm.MockDataModule: 50257, llm.BERTMockDataModule: 30522, MockTriplets: 30522}
+
+
+def _pretraining_of_embedder(name: str, **options: Any) -> run.Partial:
+    """NeMo only fine-tunes these. This is that recipe, from random weights and on mock data."""
+    recipe = stock_recipe(name, "finetune", **options)
+    sizes = {key: getattr(recipe.data, key) for key in ("seq_length", "micro_batch_size", "global_batch_size")}
+    parts = {key: getattr(recipe, key) for key in ("model", "trainer", "log", "optim")}
+    return run.Partial(llm.pretrain, data=run.Config(MockTriplets, **sizes), **parts)
+
+
+def _on_one_cpu(recipe: run.Partial) -> run.Partial:
+    recipe = on_cpu(recipe)
     recipe.trainer.devices = recipe.trainer.num_nodes = 1
-    if fdl.get_callable(recipe.data) is llm.MockDataModule and recipe.data.tokenizer is None:
-        recipe.data.tokenizer = run.Config(Tokenizer, size=50257)  # it would download GPT-2's, only to learn that size
+    if (size := _MOCK_VOCABULARIES.get(fdl.get_callable(recipe.data))) and not getattr(recipe.data, "tokenizer", None):
+        recipe.data.tokenizer = run.Config(Tokenizer, size=size)
     strategy = recipe.trainer.strategy
     for kind in ("tensor_model", "pipeline_model", "context", "expert_model"):
         setattr(strategy, f"{kind}_parallel_size", 1)
@@ -137,12 +167,14 @@ def _stock(name: str, task: str) -> run.Partial:
 
 
 @run.cli.factory(target=llm.pretrain)
-def distloss_cpu(recipe: str) -> run.Partial:
-    """One of NeMo's own pretraining recipes, on one CPU rank."""
-    return _stock(recipe, "pretrain")
+def distloss_cpu(recipe: str, **options: Any) -> run.Partial:
+    """One of NeMo's own pretraining recipes, on one CPU rank. ``options`` are that recipe's."""
+    if recipe == "e5_340m":
+        return _on_one_cpu(_pretraining_of_embedder(recipe, **options))
+    return _on_one_cpu(stock_recipe(recipe, "pretrain", **options))
 
 
 @run.cli.factory(target=llm.finetune, name="distloss_cpu")
-def distloss_cpu_finetune(recipe: str) -> run.Partial:
-    """One of NeMo's own fine-tuning recipes, on one CPU rank."""
-    return _stock(recipe, "finetune")
+def distloss_cpu_finetune(recipe: str, **options: Any) -> run.Partial:
+    """One of NeMo's own fine-tuning recipes, on one CPU rank. ``options`` are that recipe's."""
+    return _on_one_cpu(stock_recipe(recipe, "finetune", **options))

@@ -41,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
         check.add_argument(f"--{name}", type=int, default=1)
     check.add_argument("--dp", type=int, help="default: 1, or under torchrun the ranks that are left")
     check.add_argument("--gloo", action="store_true", help="use gloo and not NCCL, so that ranks can share a GPU")
-    check.add_argument("--loss", metavar="IMPORT.PATH", help="check this MegatronLossReduction or Loss instead")
+    check.add_argument(
+        "--loss", metavar="IMPORT.PATH", help="check this MegatronLossReduction, Loss or loss_func instead"
+    )
     check.add_argument("--step", action="store_true", help="check forward_backward with max_tokens instead")
     check.add_argument("--per-token", action="store_true", help="with --loss or --step: set calculate_per_token_loss")
     check.add_argument("--no-callback", action="store_true", help="with --loss: run one of ours without DistLoss")

@@ -1,13 +1,17 @@
 """Turns a recipe for GPUs, ours or NeMo's, into one for the CPU mode."""
 
+import itertools
+
 import fiddle as fdl
 import nemo_run as run
 import torch
 from nemo.collections import llm
+from nemo.collections.llm.bert.model import base as bert_base
 from nemo.collections.llm.gpt.model import base
 from nemo.lightning.pytorch.callbacks.deepep import DeepEPCallback
 from nemo.lightning.pytorch.callbacks.megatron_comm_overlap import MegatronCommOverlapCallback
 
+from nemo_distloss.cpu.bert import BertEmbeddingOnCpu, BertOnCpu, bert_layer
 from nemo_distloss.cpu.strategy import CpuStrategy
 from nemo_distloss.megatron.batch import gpt_forward
 from nemo_distloss.models.layers.lora import LoRA
@@ -31,11 +35,14 @@ _OPTIMIZER = {
 }
 _RECOMPUTED_BY_TRANSFORMER_ENGINE = ("layernorm", "mla_up_proj", "moe_act")
 _GPU_CALLBACKS = (MegatronCommOverlapCallback, DeepEPCallback)
+_FUNCTIONS = ("transformer_layer_spec", "forward_step_fn", "data_step_fn")
 _REPLACED = {
-    "transformer_layer_spec": (base.default_layer_spec, gpt_layers),
-    "forward_step_fn": (base.gpt_forward_step, gpt_forward),  # NeMo's insists on an attention mask in the batch
-    "data_step_fn": (base.gpt_data_step, data_step),
+    base.default_layer_spec: gpt_layers,
+    base.gpt_forward_step: gpt_forward,  # NeMo's insists on an attention mask in the batch
+    base.gpt_data_step: data_step,
+    bert_base.default_layer_spec: bert_layer,
 }
+_MODELS = {llm.BertModel: BertOnCpu, llm.BertEmbeddingModel: BertEmbeddingOnCpu}
 
 
 def _set(config: object, **values: object) -> None:
@@ -58,9 +65,11 @@ def on_cpu(recipe: run.Partial) -> run.Partial:
     _set(model, **_MODEL)
     if modules := getattr(model, "recompute_modules", None):
         model.recompute_modules = [name for name in modules if name not in _RECOMPUTED_BY_TRANSFORMER_ENGINE]
-    for name, (stock, ours) in _REPLACED.items():
+    for name, (stock, ours) in itertools.product(_FUNCTIONS, _REPLACED.items()):
         if getattr(model, name) is stock:
             setattr(model, name, ours)
+    if (kind := fdl.get_callable(recipe.model)) in _MODELS:
+        fdl.update_callable(recipe.model, _MODELS[kind])
     trainer.callbacks = [c for c in trainer.callbacks or [] if fdl.get_callable(c) not in _GPU_CALLBACKS]
     peft = recipe.peft if "peft" in dir(recipe) else None
     if peft is not None and fdl.get_callable(peft) is llm.peft.LoRA:

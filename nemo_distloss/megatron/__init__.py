@@ -8,6 +8,7 @@ from nemo_distloss.megatron.head.fused_head import FusedHead  # noqa: E402
 from nemo_distloss.megatron.moe.layer import moe_spec  # noqa: E402
 from nemo_distloss.megatron.moe.metrics import moe_metrics  # noqa: E402
 from nemo_distloss.megatron.stacks.optimizer import prepare_optimizer  # noqa: E402
+from nemo_distloss.megatron.step.audit import audit  # noqa: E402
 from nemo_distloss.megatron.step.forward_step import ForwardStep  # noqa: E402
 from nemo_distloss.megatron.step.inference import model_hidden_states, model_log_probs, model_routed_experts  # noqa: E402
 from nemo_distloss.megatron.step.objective import Objective  # noqa: E402
@@ -17,6 +18,7 @@ __all__ = [
     "ForwardStep",
     "FusedHead",
     "Objective",
+    "audit",
     "forward_backward",
     "model_hidden_states",
     "model_log_probs",

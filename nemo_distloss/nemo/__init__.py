@@ -6,6 +6,7 @@ require_nemo()
 import_megatron()
 
 from nemo_distloss.nemo import implied  # noqa: E402, F401  (it watches for our reductions)
+from nemo_distloss.nemo.audit import DistLossAudit  # noqa: E402
 from nemo_distloss.nemo.callback import DistLoss  # noqa: E402
 from nemo_distloss.nemo.reductions import (  # noqa: E402
     BERTInBatchExclusiveHardNegativesRankingLoss,
@@ -23,6 +24,7 @@ __all__ = [
     "BERTLossReduction",
     "DPOLossReduction",
     "DistLoss",
+    "DistLossAudit",
     "DistillationLossReduction",
     "HardNegativeRankingLoss",
     "LossReduction",

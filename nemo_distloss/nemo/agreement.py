@@ -1,6 +1,6 @@
 """Refuses a loss whose settings contradict those of the model or the data module."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from nemo_distloss.losses import Loss, RankingLoss
@@ -25,7 +25,8 @@ def _settings_around(trainer: Any, config: object) -> Iterator[tuple[str, dict[s
             yield "the dataset", getattr(holder, "__dict__", {})
 
 
-def check_settings_agree(loss: Loss, trainer: Any, config: object) -> None:
+def check_settings_agree(loss: Loss, trainer: Any, config: object, options: Collection[str]) -> None:
+    """``options`` were given to ``DistLoss`` by name. They overrule the model's config, but not the data."""
     if not isinstance(loss, RankingLoss):
         return
     ours = {name: getattr(loss, option) for name, option in _RANKING_SETTINGS.items()}
@@ -36,6 +37,7 @@ def check_settings_agree(loss: Loss, trainer: Any, config: object) -> None:
         for owner, settings in _settings_around(trainer, config)
         for name, value in ours.items()
         if settings.get(name, value) != value
+        and not (owner == "model.config" and _RANKING_SETTINGS.get(name, name) in options)
     ]
     if conflicts:
         raise ValueError(f"{'; '.join(conflicts)}. Make them agree. DistLoss() with no loss takes the model's values.")

@@ -1,5 +1,6 @@
 """The callback that puts an exact loss, our kernels and the fused head into a NeMo 2 run."""
 
+import dataclasses
 import math
 from contextlib import ExitStack
 from functools import partial
@@ -9,8 +10,9 @@ import lightning.pytorch as pl
 from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.lightning import io
-from nemo.lightning.megatron_parallel import MegatronStep
+from nemo.lightning.megatron_parallel import MegatronLossReduction, MegatronStep
 
+from nemo_distloss._console import say
 from nemo_distloss._storable import storable
 from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
@@ -25,7 +27,8 @@ from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
 from nemo_distloss.megatron.step.scaling import Report
 from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.instances import change_loaders, set_loss_reduction, testing_with
-from nemo_distloss.nemo.reductions import Reduction, StoresALoss, counterpart
+from nemo_distloss.nemo.reductions import Reduction, StoresALoss
+from nemo_distloss.nemo.selection import check_options_exist, select
 from nemo_distloss.nemo.step import DrivenStep
 from nemo_distloss.nemo.validation import completed
 from nemo_distloss.vocab.head.plan import Schedule
@@ -63,13 +66,16 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
     checkpoint keys and generation stay as they are.
 
     Args:
-        loss: One of our reductions, or any ``losses.Loss``. ``None`` means our counterpart of the
-            model's own loss, with its settings. Validation gets a copy, which serves ``trainer.test`` too.
+        loss: A name of ``configs/loss``, one of our reductions, or any ``losses.Loss`` or its import path. ``None``
+            means our counterpart of the model's own loss. That, and a name, keep the settings of the model's own.
+            Validation gets a copy, which serves ``trainer.test`` too.
         fused_head: ``"auto"`` fuses the output layer into the loss wherever that is right,
             and otherwise says why not. ``True`` raises instead, and ``False`` works from the logits.
         vocab_size: The real vocabulary. ``None`` means ``config.vocab_size``, else the tokenizer's.
-        val_drop_last: Replaces the loss's own setting. With ``False``, the last partial validation batch counts.
+        val_drop_last: Leave the last partial validation batch out. By default it counts, unless ``loss`` is a
+            reduction, which has this setting itself.
         schedule: As ``megatron.FusedHead`` takes it. So are ``chunk_size`` and ``skip_ignored``.
+        options: Any options of the loss.
     """
 
     def __init__(
@@ -82,11 +88,17 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         schedule: Schedule = "auto",
         chunk_size: int | None = None,
         skip_ignored: bool = True,
+        **options: Any,
     ) -> None:
-        self.loss = loss
+        self._chosen = "masked_token" if loss is None and "datasets" in options else loss
+        self._options = options
+        if self._chosen is None:
+            check_options_exist(options)
+        self.loss = None if self._chosen is None else select(self._chosen, options)  # refused before anything is built
         self.fused_head = fused_head
         self.vocab_size = vocab_size
-        self.val_drop_last = val_drop_last
+        follows_loss = val_drop_last is None and isinstance(loss, MegatronLossReduction)
+        self.val_drop_last = loss.val_drop_last if follows_loss else bool(val_drop_last)
         self.head = FusedHead(
             vocab_size, fused_head, schedule=schedule, chunk_size=chunk_size, skip_ignored=skip_ignored
         )
@@ -97,26 +109,43 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         #: What the loss reported for the last training step, and for the last validation, on every rank.
         self.metrics: dict[str, float] = {}
         self.validation_metrics: dict[str, float] = {}
-        if loss is not None:
-            counterpart(loss)  # refuse an unknown one before anything is built
 
     def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
         strategy = trainer.strategy
         if not isinstance(strategy, nl.MegatronStrategy):
             raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
         check_step_settings(pl_module.config)
-        if self.loss is None:
-            training = counterpart(pl_module.training_loss_reduction)
-            validation = counterpart(pl_module.validation_loss_reduction)
-        else:
-            training = counterpart(self.loss)
-            validation = training.for_validation()
-        check_settings_agree(training.objective.loss, trainer, pl_module.config)
-        self._reductions = {"training": training, "validation": validation, "test": validation}
-        drop_last = validation.val_drop_last if self.val_drop_last is None else self.val_drop_last
-        modes = ["test"] if drop_last else ["test", "validation"]
-        change_loaders(strategy, partial(completed, strategy, validation.objective.loss, modes))
+        if sum(isinstance(callback, DistLoss) for callback in trainer.callbacks) > 1:
+            raise ValueError(
+                "the trainer has DistLoss twice. Our own recipes have it already, and take loss.KEY=VALUE."
+            )
+        own = getattr(pl_module, "training_loss_reduction", None)
+        if own is None or own is not self._reductions.get("training"):  # as it is in a trainer.test after trainer.fit
+            self._replace(own, pl_module)
+        self._check_settings_agree("training", trainer, pl_module)
+        modes = ["test"] if self.val_drop_last else ["test", "validation"]
+        change_loaders(strategy, partial(completed, trainer, self._reductions["validation"].objective.loss, modes))
         self.groups = Groups.find()
+
+    def _replace(self, own: MegatronLossReduction | None, model: llm.GPTModel) -> None:
+        if self._chosen is None:
+            training = select(own, self._options)
+            validation = select(model.validation_loss_reduction, self._options).for_validation()
+        else:
+            is_a_name = isinstance(self._chosen, str)
+            training = self.loss = select(self._chosen, self._options, own) if is_a_name else self.loss
+            validation = training.for_validation()
+        self._reductions = {"training": training, "validation": validation, "test": validation}
+        loss = training.objective.loss
+        described = repr(loss) if dataclasses.is_dataclass(loss) else type(loss).__name__
+        if own is None:
+            say(f"DistLoss trains on {described}.")
+        else:
+            say(f"DistLoss replaces the model's {type(own).__name__} with {described}.")
+
+    def _check_settings_agree(self, stage: str, trainer: nl.Trainer, model: llm.GPTModel) -> None:
+        loss = self._reductions.get("training", self._reductions[stage]).objective.loss
+        check_settings_agree(loss, trainer, model.config, self._options)
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         self.vocabulary_of(trainer.strategy.megatron_parallel[-1], pl_module)  # for an early model_log_probs
@@ -137,9 +166,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         if (reduction := self._reductions.get(stage)) is None:
             return
         if stage not in self._checked:  # again, now that the datasets exist
-            check_settings_agree(
-                self._reductions.get("training", reduction).objective.loss, step.trainer, step.pl_module.config
-            )
+            self._check_settings_agree(stage, step.trainer, step.pl_module)
             self._checked.add(stage)
         if stage != "test":
             set_loss_reduction(step.pipeline, stage, reduction)

@@ -9,7 +9,6 @@ from typing import Any
 import fiddle as fdl
 import torch
 from megatron.core.transformer import TransformerConfig
-from nemo.collections.llm.bert import loss as nemo_bert
 from nemo.lightning import io, megatron_parallel
 from torch import Tensor, nn
 
@@ -94,6 +93,11 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
         return twin
 
 
+def as_config(loss: Loss, kind: type[fdl.Config] = fdl.Config) -> fdl.Config:
+    """The call that made it."""
+    return kind(type(loss), *loss._made_with[0], **loss._made_with[1])
+
+
 class StoresALoss:
     """For a class with a ``loss`` argument: a checkpoint's context gets a user's ``Loss`` as the call that made it.
 
@@ -102,8 +106,9 @@ class StoresALoss:
     """
 
     def io_init(self, **arguments: Any) -> fdl.Config:
+        arguments |= arguments.pop("options", {})
         if isinstance(loss := arguments.get("loss"), Loss):
-            arguments["loss"] = fdl.Config(type(loss), *loss._made_with[0], **loss._made_with[1])
+            arguments["loss"] = as_config(loss)
         _, *parameters = inspect.signature(type(self).__init__).parameters.values()
         defaults = {
             parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
@@ -259,32 +264,3 @@ class BERTInBatchExclusiveHardNegativesRankingLoss(_RankingReduction):
         twin.objective = _Objective(dataclasses.replace(self.objective.loss, gather=False))  # type: ignore[type-var]
         twin._differs_from_nemo = False
         return twin
-
-
-_COUNTERPARTS: dict[type, tuple[type[Reduction], tuple[str, ...]]] = {
-    megatron_parallel.MaskedTokenLossReduction: (MaskedTokenLossReduction, ()),
-    nemo_bert.BERTLossReduction: (BERTLossReduction, ("add_sop_loss",)),
-    nemo_bert.HardNegativeRankingLoss: (HardNegativeRankingLoss, ("num_hard_negatives", "scale")),
-    nemo_bert.BERTInBatchExclusiveHardNegativesRankingLoss: (
-        BERTInBatchExclusiveHardNegativesRankingLoss,
-        ("num_hard_negatives", "scale", "global_in_batch_negatives", "backprop_type"),
-    ),
-}
-
-
-def counterpart(loss: Loss | megatron_parallel.MegatronLossReduction) -> Reduction:
-    """Ours for a ``Loss`` or for one of NeMo's reductions, with its settings."""
-    if isinstance(loss, Reduction):
-        return loss
-    if isinstance(loss, Loss):
-        return LossReduction(loss)
-    if type(loss) not in _COUNTERPARTS:
-        raise TypeError(
-            f"DistLoss has no counterpart of {type(loss).__name__}. Give it one of our reductions, or the "
-            "formula as a nemo_distloss.losses.Loss, as its loss argument."
-        )
-    ours, names = _COUNTERPARTS[type(loss)]
-    settings = {name: getattr(loss, name) for name in ("validation_step", "val_drop_last", *names)}
-    if hasattr(loss, "cross_entropy_loss"):
-        settings["label_smoothing"] = loss.cross_entropy_loss.label_smoothing
-    return ours(**settings)

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from nemo.lightning import MegatronStrategy
+from nemo.lightning import MegatronDataSampler, Trainer
 from nemo.lightning.data import WrappedDataLoader
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from nemo_distloss._numbers import round_up
 from nemo_distloss.losses import Loss
@@ -41,8 +41,8 @@ def _mask_without_filler(batch: Batch, of_real_samples: Batch | None) -> Tensor:
     labels = _counted_labels(of_real_samples)
     if not torch.equal(labels, _counted_labels(batch)[: len(labels)]):
         raise ValueError(
-            "val_drop_last=False cannot find its filler in a packed row, "
-            "because the collate function does not keep the samples' order"
+            "the filler of the last validation batch cannot be found in its packed row, because the collate function "
+            "does not keep the samples' order. Give DistLoss val_drop_last=True."
         )
     return mask.masked_fill((mask != 0).flatten().cumsum(0).view_as(mask) > len(labels), 0)
 
@@ -64,15 +64,21 @@ def collate_with_filler(collate: Callable[[list[Any]], Batch], loss: Loss, items
     return batch | {"sample_mask": real}
 
 
-def completed(
-    strategy: MegatronStrategy, loss: Loss, modes: Collection[str], loader: WrappedDataLoader
-) -> WrappedDataLoader:
-    """A loader of one of these modes, over whole global batches."""
-    if getattr(loader, "mode", None) not in modes:
+def _mode(trainer: Trainer, loader: DataLoader[Any]) -> str:
+    """Many of NeMo's data modules do not mark their loaders."""
+    unmarked = "test" if trainer.testing else "validation" if trainer.validating or trainer.sanity_checking else "train"
+    return getattr(loader, "mode", unmarked)
+
+
+def completed(trainer: Trainer, loss: Loss, modes: Collection[str], loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader of one of these modes, over whole global batches. A stream has no sampler to drop samples."""
+    sampler = trainer.strategy.data_sampler
+    is_sampled = isinstance(sampler, MegatronDataSampler) and isinstance(loader, DataLoader)
+    if (mode := _mode(trainer, loader)) not in modes or not is_sampled or isinstance(loader.dataset, IterableDataset):
         return loader
     return WrappedDataLoader(
-        mode=loader.mode,
-        dataset=Completed(loader.dataset, strategy.data_sampler.global_batch_size),
+        mode=mode,
+        dataset=Completed(loader.dataset, sampler.global_batch_size),
         collate_fn=partial(collate_with_filler, loader.collate_fn, loss),
         num_workers=loader.num_workers,
         pin_memory=loader.pin_memory,

@@ -1,8 +1,6 @@
-import importlib.util
-import sys
 from contextlib import nullcontext
 from functools import partial
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,12 +15,13 @@ from torch.utils.data import default_collate
 
 import nemo_distloss as dl
 from nemo_distloss import cpu
+from nemo_distloss.cpu.bert import _second_import
 from nemo_distloss.megatron import FusedHead
 from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel
 from nemo_distloss.models.layers.local import Norm
 from nemo_distloss.models.layers.specs import encoder_block, gpt_layers
 from nemo_distloss.nemo.agreement import check_settings_agree
-from nemo_distloss.nemo.reductions import counterpart
+from nemo_distloss.nemo.selection import select
 from tests import dense, dense_models
 from tests.dense import assert_near, leaf
 from tests.megatron.harness import start
@@ -82,17 +81,6 @@ def test_bert_divides_each_term_by_its_own_count(megatron_ranks, layout, head):
     assert {"lm_loss", "sop_loss", "sop_accuracy"} <= set(results[0].logged)
 
 
-def nemos_bert_class():
-    """NeMo derives it from Megatron's BertModel only if Transformer Engine imports, so its module is run again."""
-    importlib.import_module("megatron.core.models.bert.bert_layer_specs")
-    spec = importlib.util.find_spec("nemo.collections.llm.bert.model.base")
-    module = importlib.util.module_from_spec(spec)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "transformer_engine", ModuleType("transformer_engine"))
-        spec.loader.exec_module(module)
-    return module.MCoreBertModelWrapperWithPostLNSupport
-
-
 def nemos_own_bert():
     """Its forward masks the logits past the tokenizer's vocabulary."""
     config = start(
@@ -100,11 +88,10 @@ def nemos_own_bert():
     )
     config.add_lm_head = True
     tokenizer, batch = SimpleNamespace(vocab_size=VOCABULARY), default_collate(sentence_pairs())
-    bert = nemos_bert_class()
+    bert = _second_import().MCoreBertModelWrapperWithPostLNSupport
     with pytest.MonkeyPatch.context() as patch:  # what would ask for Transformer Engine or Apex
         patch.setattr(bert, "_sanity_check_attention_and_get_attn_mask_dimension", lambda _: "b11s")
         patch.setattr("megatron.core.models.bert.bert_lm_head.LNImpl", Norm)
-        patch.setitem(bert.__init__.__globals__, "FusedLayerNorm", Norm)
         model = bert("huggingface", True, tokenizer, config, 2, encoder_block(config, 0), 48, LENGTH)
     inputs = batch["text"], batch["padding_mask"], batch["types"], batch["labels"]
     plain = model(*inputs)["lm_loss"][batch["loss_mask"] > 0].mean()
@@ -221,7 +208,7 @@ def same_as_nemo():
         (getattr(stock, IN_BATCH)(False, True, 2, 7, 0.1), ({}, torch.clone, rows)),
     ]:
         for ours, expected in zip(
-            *(value_and_gradient(loss, *inputs) for loss in (counterpart(theirs), theirs)), strict=True
+            *(value_and_gradient(loss, *inputs) for loss in (select(theirs, {}), theirs)), strict=True
         ):
             assert_near(ours, expected)
     clamping = getattr(dl, IN_BATCH)(clamp_scores=True), getattr(stock, IN_BATCH)()

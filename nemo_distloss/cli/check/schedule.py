@@ -3,53 +3,54 @@
 The reference is the same loss on one rank, with the whole batch as one micro-batch.
 """
 
-import importlib
 import inspect
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-import nemo_distloss.nemo  # noqa: F401  # isort: skip  (first, so that a missing NeMo is explained)
+import nemo_distloss.megatron  # noqa: F401  # isort: skip  (first: it prepares Megatron's import)
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from nemo.lightning.megatron_parallel import MegatronLossReduction
-from torch import Tensor
+from torch import Tensor, nn
 
+from nemo_distloss._names import imported
 from nemo_distloss.cli.check.layout import Layout, Row, error
+from nemo_distloss.cli.check.loss_func import LossFunc
 from nemo_distloss.cli.check.model import LIMIT, SmallGpt, alone_before, gradient_of, side_by_side
 from nemo_distloss.distributed.collectives import from_last_rank
 from nemo_distloss.distributed.groups import Groups
-from nemo_distloss.losses import Loss
-from nemo_distloss.losses.batch import MicroBatch
-from nemo_distloss.megatron import FusedHead
-from nemo_distloss.megatron.batch import gpt_forward
+from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.batch.slicing import this_ranks_part
-from nemo_distloss.megatron.step.uncounted import EqualCounts
-from nemo_distloss.nemo.reductions import Reduction, counterpart
 
 
-def _load(path: str) -> Any:
-    """``package.module.Name`` or ``package.module:Name``: a class or function without arguments, or an instance."""
-    module, _, name = path.replace(":", ".").rpartition(".")
-    sys.path.insert(0, os.getcwd())
-    found = getattr(importlib.import_module(module), name, None) if module else None
-    kinds = MegatronLossReduction, Loss
-    loss = found() if callable(found) and not isinstance(found, kinds) else found
-    if not isinstance(loss, kinds):
-        raise ValueError(f"--loss must be the import path of a MegatronLossReduction or a Loss, and {path} is {loss!r}")
-    return counterpart(loss) if isinstance(loss, Loss) else loss
+class _Subject(Protocol):
+    """The loss that is checked, for one step."""
+
+    def start(self, model: nn.Module, batches: Sequence[Batch]) -> None: ...
+
+    def forward(self, model: nn.Module, batch: Batch) -> tuple[Any, Callable[[Any], Any]]: ...
+
+    def value(self, reports: Sequence[Any]) -> Tensor:
+        """The step's loss, as it would be logged."""
 
 
-class _Unguarded(EqualCounts):
-    """Lets a step run that training would refuse, to show how far off it is."""
+def _takes_arguments(found: object) -> bool:
+    if not callable(found) or inspect.isclass(found) or isinstance(found, nn.Module):
+        return False
+    return any(each.default is each.empty for each in inspect.signature(found).parameters.values())
 
-    def check(self, counts: Tensor) -> None:
-        pass
+
+def _load(path: str, callback: bool) -> _Subject:
+    found = imported(path)
+    if _takes_arguments(found):
+        if not callback:
+            raise ValueError(f"--no-callback concerns one of our losses, and {path} is a loss_func")
+        return LossFunc(found, path)
+    from nemo_distloss.cli.check.reduction import NemoReduction  # a loss_func needs no NeMo
+
+    return NemoReduction(found, path, callback)
 
 
 class _Trial:
@@ -71,35 +72,22 @@ class _Trial:
 
     def step(self, layout: Layout, micro_batch: int, even: bool) -> tuple[Tensor, list[Any]]:
         """The reported loss, and this rank's pieces of the gradient."""
-        model, loss = self.gpt.build(layout), _load(self.path)
+        model, loss = self.gpt.build(layout), _load(self.path, self.callback)
         place = parallel_state.get_data_parallel_rank()
         ours = torch.arange(self.rows).view(layout.dp, -1, micro_batch)[place]
         groups = Groups.find()
         wholes = [{key: value[rows] for key, value in self._batch(even).items()} for rows in ours]
         batches = [this_ranks_part(MicroBatch(whole, groups)) for whole in wholes]
-        counted = self.callback and isinstance(loss, Reduction)
-        if isinstance(loss, Reduction):
-            loss.objective.equal_counts = _Unguarded()
-        if counted and model.module.post_process:
-            loss.objective.count(batches, model.config)
-
-        def forward_step(remaining: Iterator[Any], _: Any) -> tuple[Any, Any]:
-            batch = next(remaining)
-            with FusedHead().on(model) if counted else nullcontext():
-                output = gpt_forward(model, batch)
-            offered = {"batch": batch, "model": model, "forward_module": model, "tensor": output}  # as NeMo does
-            loss.setup(**{name: offered[name] for name in inspect.getfullargspec(loss.setup).args if name in offered})
-            return output, loss
-
+        loss.start(model, batches)
         reports = get_forward_backward_func()(
-            forward_step_func=forward_step,
+            forward_step_func=lambda remaining, _: loss.forward(model, next(remaining)),
             data_iterator=iter(batches),
             model=model,
             num_microbatches=len(batches),
             seq_length=self.length,
             micro_batch_size=micro_batch,
         )
-        return from_last_rank(loss.reduce(reports).cpu() if reports else torch.empty(0), groups.pp), gradient_of(model)
+        return from_last_rank(loss.value(reports).cpu() if reports else torch.empty(0), groups.pp), gradient_of(model)
 
 
 def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:
@@ -122,7 +110,7 @@ def _verdict(even: Row, uneven: Row, ratio: float, layout: Layout) -> str:
 
 def check_loss(path: str, layout: Layout, per_token: bool, callback: bool) -> tuple[list[Row], str]:
     """Each rank makes the reference in a world of its own, and only then joins the others."""
-    _load(path)
+    _load(path, callback)
     trial, results = _Trial(path, layout, per_token, callback), {}
     with alone_before(layout):
         references = {even: trial.step(Layout(), trial.rows, even) for even in (True, False)}

@@ -1,14 +1,13 @@
 """Composes a run's config from the Hydra groups, a user's file and overrides. It imports no NeMo."""
 
 import dataclasses
-import difflib
 import itertools
 import math
 import os
 import re
 import types
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
+from nemo_distloss._names import nearest
 from nemo_distloss.data.files.text import blocks, existing_file
 from nemo_distloss.runs.config.defaults import fit_defaults
 from nemo_distloss.runs.config.layout import check_pipeline_can_train, fit_to_own_model
@@ -43,10 +43,6 @@ class Setting(typing.NamedTuple):
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.origin}: {problem}" if self.origin else problem)
-
-
-def _nearest(word: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]
 
 
 def from_overrides(overrides: Sequence[str]) -> Iterator[Setting]:
@@ -233,7 +229,7 @@ def resolve(recipes: Recipes, settings: list[Setting]) -> Config:
         config = OmegaConf.merge(OmegaConf.structured(schema), composed)
         for setting in settings:
             if setting.key not in keys:
-                raise setting.error(f"there is no key {setting.key}; the nearest is {_nearest(setting.key, keys)}")
+                raise setting.error(f"there is no key {setting.key}; the nearest is {nearest(setting.key, keys)}")
             kinds = keys[setting.key]
             if setting.key in _PROMPTS:
                 prompts[setting.key.removeprefix("model.")] = _prompt(setting)
