@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-import torch.distributed as dist
-
 _logger = logging.getLogger("nemo_distloss")
 _terminal: list[TextIO] = []  # while diverted: the real standard output and error
 
@@ -40,7 +38,8 @@ def terminal() -> TextIO:
 
 
 def is_first_rank() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    dist = sys.modules.get("torch.distributed")
+    return dist is None or not dist.is_initialized() or dist.get_rank() == 0
 
 
 def say(message: str) -> None:

@@ -8,14 +8,14 @@ import pkgutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
 _INSTALL = "in a checkout of nemo-distloss, run: pip install '.[{}]'"
 
 
 def import_megatron() -> None:
     if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")):
         raise ImportError(f"this needs Megatron-Core, which is not installed; {_INSTALL.format('megatron')}")
+    import torch
+
     # With a CUDA toolkit and no GPU, Megatron compiles an allocator at import and finds no architecture for it.
     if torch.version.cuda and not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", "8.0")

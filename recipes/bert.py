@@ -1,10 +1,9 @@
-from nemo_distloss.losses import BertLoss
-from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, OurLoss, Recipe
 from nemo_distloss.runs.config.schema import SentenceData
 
 RECIPE = Recipe(
     "Pretrain a BERT on masked tokens and sentence order.",
-    losses={"bert": LossChoice(BertLoss(), "BERTLossReduction")},
+    losses={"bert": LossChoice(OurLoss("BertLoss", "add_sop_loss"), "BERTLossReduction")},
     data="BertData",
     data_keys=SentenceData,
     reads_prose=True,

@@ -1,10 +1,15 @@
-from nemo_distloss.losses import PreferenceLoss
-from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, OurLoss, Recipe
 from nemo_distloss.runs.config.schema import PackableData
 
 RECIPE = Recipe(
     "Align a GPT on preference pairs.",
-    losses={"dpo": LossChoice(PreferenceLoss(), "DPOLossReduction", head="per_token")},
+    losses={
+        "dpo": LossChoice(
+            OurLoss("PreferenceLoss", "kind beta label_smoothing gamma nll_weight mtp_weight"),
+            "DPOLossReduction",
+            head="per_token",
+        )
+    },
     data="PreferenceData",
     data_keys=PackableData,
     varying_lengths=True,

@@ -1,18 +1,19 @@
-from nemo_distloss.losses import RankingLoss
-from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, OurLoss, Recipe
+
+_FIELDS = "num_hard_negatives scale label_smoothing in_batch gather clamp_scores matryoshka_dims pool"
 
 RECIPE = Recipe(
     "Train text embeddings on a ranking loss.",
     losses={
         "in_batch": LossChoice(
-            RankingLoss(gather=True, pool="step"),
+            OurLoss("RankingLoss", _FIELDS, {"gather": True, "pool": "step"}),
             "BERTInBatchExclusiveHardNegativesRankingLoss",
             fixed=("in_batch",),
             renamed={"gather": "global_in_batch_negatives"},
             head=None,
         ),
         "hard_negative": LossChoice(
-            RankingLoss(scale=50.0, in_batch=False),
+            OurLoss("RankingLoss", _FIELDS, {"scale": 50.0, "in_batch": False}),
             "HardNegativeRankingLoss",
             fixed=("in_batch", "gather", "clamp_scores", "pool"),
             head=None,

@@ -28,7 +28,7 @@ from nemo_distloss.models.layers.specs import moe_layers
 from nemo_distloss.nemo.reductions import as_config
 from nemo_distloss.recipes import recipes
 from nemo_distloss.runs.build.assemble import assemble
-from nemo_distloss.runs.build.stock import stock_recipe
+from nemo_distloss.runs.build.stock import MOCK_VOCABULARIES, stock_recipe
 from nemo_distloss.runs.config.compose import load
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.vocab.head.plan import HeadOptions
@@ -140,22 +140,20 @@ def distloss_moe_layers(
     )
 
 
-#: The mock data would download GPT-2's tokenizer, or BERT's, only to learn its size.
-_MOCK_VOCABULARIES = {llm.MockDataModule: 50257, llm.BERTMockDataModule: 30522, MockTriplets: 30522}
-
-
 def _pretraining_of_embedder(name: str, **options: Any) -> run.Partial:
     """NeMo only fine-tunes these. This is that recipe, from random weights and on mock data."""
     recipe = stock_recipe(name, "finetune", **options)
     sizes = {key: getattr(recipe.data, key) for key in ("seq_length", "micro_batch_size", "global_batch_size")}
+    tokenizer = run.Config(Tokenizer, size=MOCK_VOCABULARIES[llm.BERTMockDataModule])
     parts = {key: getattr(recipe, key) for key in ("model", "trainer", "log", "optim")}
-    return run.Partial(llm.pretrain, data=run.Config(MockTriplets, **sizes), **parts)
+    return run.Partial(llm.pretrain, data=run.Config(MockTriplets, tokenizer, **sizes), **parts)
 
 
 def _on_one_cpu(recipe: run.Partial) -> run.Partial:
     recipe = on_cpu(recipe)
     recipe.trainer.devices = recipe.trainer.num_nodes = 1
-    if (size := _MOCK_VOCABULARIES.get(fdl.get_callable(recipe.data))) and not getattr(recipe.data, "tokenizer", None):
+    # The mock data would download their tokenizer, only to learn its size.
+    if (size := MOCK_VOCABULARIES.get(fdl.get_callable(recipe.data))) and not getattr(recipe.data, "tokenizer", None):
         recipe.data.tokenizer = run.Config(Tokenizer, size=size)
     strategy = recipe.trainer.strategy
     for kind in ("tensor_model", "pipeline_model", "context", "expert_model"):

@@ -1,9 +1,12 @@
-from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.runs.config.recipe import LossChoice, Recipe
+from nemo_distloss.runs.config.recipe import LossChoice, OurLoss, Recipe
 
 RECIPE = Recipe(
     "Pretrain a GPT.",
-    losses={"masked_token": LossChoice(MaskedTokenLoss(), "MaskedTokenLossReduction")},
+    losses={
+        "masked_token": LossChoice(
+            OurLoss("MaskedTokenLoss", "label_smoothing z_loss average"), "MaskedTokenLossReduction"
+        )
+    },
     data="TextData",
     reads_prose=True,
     reads_indexed_files=True,

@@ -35,9 +35,9 @@ CHECKS = {
 BENCHMARKS = (
     "linear_cross_entropy cross_entropy experts linear_cross_entropy_shard moe_128 policy_loss linear_token_log_probs "
     "zero_advantages support grpo_step linear_cross_entropy_32k linear_cross_entropy_2k linear_divergence "
-    "sum_over_tokens"
+    "sum_over_tokens exact_balance"
 )
-NEED_MEGATRON = ("Megatron models", "bench moe_128", "bench grpo_step")
+NEED_MEGATRON = ("Megatron models", "bench moe_128", "bench grpo_step", "bench exact_balance")
 PEERS = ("liger-kernel", "cut-cross-entropy", "transformer-engine", "apex")
 LONGEST_OUTPUT = 20000  # characters, from its end
 

@@ -92,3 +92,28 @@ def test_a_nemo_name_says_what_is_wrong(monkeypatch, version, message):
     monkeypatch.setattr(importlib.metadata, "version", installed)
     with pytest.raises(ImportError, match=message):
         require_nemo()
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--help", "recipe=embedding"),
+        ("train --help", "Pretrain a GPT"),
+        ("train trainer.learning_rate=1", "the nearest is trainer.lr"),
+        ("train recipe=dpo loss.betta=1", "the nearest is loss.beta"),
+        ("show parallel.tensor_model_parallel_size=2", "the nearest is parallel.tp"),
+    ],
+)
+def test_help_and_a_mistyped_key_do_not_wait_for_torch(words, said):
+    program = "import sys; sys.modules['torch'] = None; from nemo_distloss.cli.main import main; main()"
+    result = subprocess.run([sys.executable, "-c", program, *words.split()], capture_output=True, text=True)
+    assert said in result.stdout + result.stderr
+
+
+def test_a_name_may_first_be_used_inside_torch_compile():
+    program = """
+import nemo_distloss as dl, torch
+loss = torch.compile(lambda x, y: dl.cross_entropy(x, y), backend="aot_eager", fullgraph=True)
+assert torch.allclose(loss(torch.zeros(2, 4), torch.zeros(2).long()), torch.tensor(4.0).log())
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -20,6 +20,17 @@ examples:
   nemo-distloss show recipe=sft model.source=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl
   nemo-distloss show runs/sft --samples 10"""
 
+PLAN_HELP = """It needs no GPU and no weights. The last line of its output is one JSON object.
+
+sizes:
+  tokens, hidden_size, vocab_size   one rank's micro-batch, and the whole vocabulary
+  tp=1  unmasked=1.0  dtype=bf16  grad_dtype=fp32  device=gpu  loss=masked_token  schedule=auto  chunk_size
+
+examples:
+  nemo-distloss plan tokens=8192 hidden_size=4096 vocab_size=128256 tp=8
+  nemo-distloss plan llama3_70b data.micro_batch_size=2 vocab_size=128256
+  nemo-distloss plan recipe=sft model.source=HuggingFaceTB/SmolLM2-135M-Instruct trainer.accelerator=gpu"""
+
 EVAL_HELP = """The last line of its output is one JSON object. Nothing in the run is changed.
 
 examples:

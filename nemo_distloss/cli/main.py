@@ -1,13 +1,15 @@
-"""``nemo-distloss train | show | eval | check | bench | export``. Each command imports what it needs when it runs."""
+"""``nemo-distloss train | show | plan | eval | check | bench | export``. Each imports what it needs when it runs."""
 
 import argparse
 import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from nemo_distloss import __version__
 from nemo_distloss._errors import one_line
-from nemo_distloss.cli.help import EVAL_HELP, SHOW_HELP, Parser, train_help
+from nemo_distloss.cli.help import EVAL_HELP, PLAN_HELP, SHOW_HELP, Parser, train_help
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:
@@ -29,6 +31,12 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("overrides", nargs="*", metavar="KEY=VALUE | RUN", help="the keys of train, or a run's out_dir")
     show.add_argument("--config", metavar="FILE", help="a YAML file, as for train")
     show.add_argument("--samples", type=int, default=3, metavar="N", help="how many to print (default: 3)")
+
+    plan = commands.add_parser("plan", help="say what the head will cost, and what is refused", more=lambda: PLAN_HELP)
+    plan.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE | RECIPE", help="sizes, a NeMo recipe, or train's keys"
+    )
+    plan.add_argument("--config", metavar="FILE", help="a YAML file, as for train")
 
     evaluate = commands.add_parser(
         "eval", help="score a run on its held-out data, or on a file", more=lambda: EVAL_HELP
@@ -66,12 +74,32 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     options, rest = parser.parse_known_args(arguments)
-    if options.command in ("train", "show", "eval"):  # overrides may stand on both sides of a flag
+    if options.command in ("train", "show", "plan", "eval"):  # overrides may stand on both sides of a flag
         options.overrides += [word for word in rest if not word.startswith("-")]
         rest = [word for word in rest if word.startswith("-")]
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return options
+
+
+def _check_keys(options: argparse.Namespace) -> None:
+    """Refuse a mistyped key before the command imports torch. Without Hydra, the command says what to install."""
+    words = getattr(options, "overrides", [])
+    file = getattr(options, "config", None)
+    if options.command != "train":  # the others also take a run's folder, or sizes, or one of NeMo's recipes
+        first = words[0] if words else "="
+        is_trains = (
+            "=" in first and not Path(first).is_dir() and (file or any("." in word.split("=")[0] for word in words))
+        )
+        if not is_trains:
+            return
+    if not importlib.util.find_spec("hydra"):
+        return
+    from nemo_distloss.recipes import recipes
+    from nemo_distloss.runs.config.keys import check_keys_exist
+    from nemo_distloss.runs.config.settings import read_settings
+
+    check_keys_exist(recipes(), read_settings(words, file))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -80,6 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__ if options.version else _parser().format_help())
         return 0
     try:
+        _check_keys(options)
         return importlib.import_module(f"nemo_distloss.cli.{options.command}").run(options)
     except Exception as error:
         if (line := one_line(error)) is None:

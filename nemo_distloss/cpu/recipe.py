@@ -42,7 +42,7 @@ _REPLACED = {
     base.gpt_data_step: data_step,
     bert_base.default_layer_spec: bert_layer,
 }
-_MODELS = {llm.BertModel: BertOnCpu, llm.BertEmbeddingModel: BertEmbeddingOnCpu}
+CPU_MODELS = {llm.BertModel: BertOnCpu, llm.BertEmbeddingModel: BertEmbeddingOnCpu}
 
 
 def _set(config: object, **values: object) -> None:
@@ -68,8 +68,8 @@ def on_cpu(recipe: run.Partial) -> run.Partial:
     for name, (stock, ours) in itertools.product(_FUNCTIONS, _REPLACED.items()):
         if getattr(model, name) is stock:
             setattr(model, name, ours)
-    if (kind := fdl.get_callable(recipe.model)) in _MODELS:
-        fdl.update_callable(recipe.model, _MODELS[kind])
+    if (kind := fdl.get_callable(recipe.model)) in CPU_MODELS:
+        fdl.update_callable(recipe.model, CPU_MODELS[kind])
     trainer.callbacks = [c for c in trainer.callbacks or [] if fdl.get_callable(c) not in _GPU_CALLBACKS]
     peft = recipe.peft if "peft" in dir(recipe) else None
     if peft is not None and fdl.get_callable(peft) is llm.peft.LoRA:

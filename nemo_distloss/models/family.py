@@ -109,14 +109,6 @@ CLASSIC = {
     "position_embedding_type": "learned_absolute",
 }
 
-#: The layers that LoRA can adapt, by Megatron's names, and the part of a transformer layer that holds each.
-LORA_TARGETS = {
-    "linear_qkv": "self_attention",
-    "linear_proj": "self_attention",
-    "linear_fc1": "mlp",
-    "linear_fc2": "mlp",
-}
-
 #: Megatron's options that change what a model computes, each switched off. A family that has one says so.
 SWITCHED_OFF = {
     **dict.fromkeys(LLAMA3_SCALING),

@@ -127,13 +127,19 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         change_loaders(strategy, partial(completed, trainer, self._reductions["validation"].objective.loss, modes))
         self.groups = Groups.find()
 
+    def reduction_for(self, own: MegatronLossReduction | None) -> Reduction:
+        """What is trained on in a model whose own reduction this is."""
+        if self._chosen is None or isinstance(self._chosen, str):
+            return select(own if self._chosen is None else self._chosen, self._options, own)
+        assert self.loss is not None
+        return self.loss
+
     def _replace(self, own: MegatronLossReduction | None, model: llm.GPTModel) -> None:
+        training = self.reduction_for(own)
         if self._chosen is None:
-            training = select(own, self._options)
-            validation = select(model.validation_loss_reduction, self._options).for_validation()
+            validation = self.reduction_for(model.validation_loss_reduction).for_validation()
         else:
-            is_a_name = isinstance(self._chosen, str)
-            training = self.loss = select(self._chosen, self._options, own) if is_a_name else self.loss
+            self.loss = training
             validation = training.for_validation()
         self._reductions = {"training": training, "validation": validation, "test": validation}
         loss = training.objective.loss

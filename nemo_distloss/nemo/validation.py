@@ -1,6 +1,6 @@
 """Completes a last, partial batch with filler, because NeMo would drop it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, required
 class Completed(Dataset[tuple[Any, bool]]):
     """A dataset's samples, each with whether it is real, and repeats up to a multiple of ``batch_size``."""
 
-    def __init__(self, dataset: Sequence[Any], batch_size: int) -> None:
+    def __init__(self, dataset: Any, batch_size: int) -> None:
         self.dataset = dataset
         self.batch_size = batch_size
 

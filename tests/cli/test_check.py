@@ -66,6 +66,9 @@ class StrayDp(StrayCp):
         ("nemo_distloss.MaskedTokenLossReduction", {"tp": 2, "pp": 2}, {}, None),
         ("nemo_distloss.MaskedTokenLossReduction", {"dp": 2}, {"callback": False}, "mean of means"),
         ("examples.focal_loss.FocalLoss", {"dp": 2, "cp": 2}, {}, None),
+        ("tests.megatron.test_audit.summed", {"dp": 2}, {}, "mean of means"),
+        ("tests.megatron.test_audit.summed", {"cp": 2}, {"per_token": True}, None),
+        ("tests.megatron.test_audit.averaged", {"pp": 2}, {}, "mean of means"),
     ],
 )
 def test_any_masked_token_loss(megatron_ranks, loss, sizes, options, verdict):

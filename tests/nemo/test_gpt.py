@@ -4,6 +4,7 @@ import logging
 import math
 from functools import partial
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
@@ -104,15 +105,31 @@ def test_options_and_metrics(megatron_ranks, layout):
     assert results[0].logged["perplexity"] == pytest.approx(math.exp(token_mean(weights)), 1e-5)
 
 
-def keeping_the_last_batch():
-    return [DistLoss(val_drop_last=False)]
-
-
 @pytest.mark.parametrize("layout", [{"dp": 2, "mbs": 2}, {"pp": 2}, {"cp": 2, "sampler": "batch"}], ids=layout_id)
 def test_validation_is_exact_with_a_partial_last_batch(megatron_ranks, layout):
-    results = run(megatron_ranks, layout, keeping_the_last_batch, held_out=text_samples(13))
+    results = run(megatron_ranks, layout, distloss, held_out=text_samples(13))
     expected = token_mean(whole(results, "weights"), text_samples(13)).item()
     assert [result.logged["val_loss"] for result in results] == pytest.approx([expected] * 2, 1e-6)
+
+
+def dropping_the_last_batch():
+    return [DistLoss(val_drop_last=True)]
+
+
+def with_unmarked_loaders(callbacks):
+    """As NeMo's mock and BERT data modules have."""
+    with mock.patch(
+        "tests.nemo.harness.WrappedDataLoader", lambda _, **options: torch.utils.data.DataLoader(**options)
+    ):
+        return one_step(callbacks, held_out=text_samples(13))
+
+
+@pytest.mark.parametrize(("callbacks", "samples"), [(distloss, 13), (dropping_the_last_batch, 8)])
+def test_a_loader_need_not_say_that_it_is_for_validation(megatron_ranks, callbacks, samples):
+    results = megatron_ranks(1, with_unmarked_loaders, callbacks)
+    assert results[0].logged["val_loss"] == pytest.approx(
+        token_mean(whole(results, "weights"), text_samples(samples)).item()
+    )
 
 
 class OwnLossModel(GptSubclass):

@@ -7,6 +7,8 @@ import torch
 
 import nemo_distloss as dl
 from nemo_distloss import rl
+from nemo_distloss.cli.plan import costs
+from nemo_distloss.cli.plan.job import of_sizes
 from nemo_distloss.kernels import gemm
 from nemo_distloss.kernels.interface import SUM_EXP
 from nemo_distloss.kernels.torch import kernel as torch_kernel
@@ -187,3 +189,12 @@ def test_a_step_knows_its_zero_advantages_beforehand(equal_logits, layout, may_c
     step, head = count_step(batch, vocab_size=QWEN, loss=PolicyLoss(), **layout)
     assert len(syncs(step)) == 2 * may_clip  # one for each micro-batch
     assert total(head, "flops") == 2 * HIDDEN * QWEN * TOKENS * 1.5 / layout.get("tp", 1) / layout.get("cp", 1)
+
+
+@pytest.mark.parametrize(("tp", "schedule"), [(1, "auto"), (8, "auto"), (8, "recompute"), (8, None)])
+def test_plan_says_what_is_moved(tp, schedule):
+    job = of_sizes(f"tokens={TOKENS} hidden_size={HIDDEN} vocab_size={VOCABULARY} tp={tp} schedule={schedule}".split())
+    planned = (costs.fused if schedule else costs.stock)(job, job.sizes)
+    _, head = count_step(micro_batch(), tp=tp, stock=not schedule, head={"schedule": schedule or "auto"})
+    assert planned.moved == pytest.approx(total(head, "moved"), 0.05)
+    assert planned.gemms * GEMM_FLOPS / tp == total(head, "flops")

@@ -4,7 +4,9 @@ import pytest
 
 from nemo_distloss import configs
 from nemo_distloss.recipes import recipes
-from nemo_distloss.runs.config.compose import as_yaml, from_overrides, keys_of, load, resolve, schema_of
+from nemo_distloss.runs.config.compose import as_yaml, load, resolve, schema_of
+from nemo_distloss.runs.config.keys import keys_of
+from nemo_distloss.runs.config.settings import from_overrides
 from nemo_distloss.runs.config.validate import validate
 
 
@@ -224,3 +226,8 @@ def test_validating_a_config_changes_nothing():
     before = as_yaml(config)
     validate(config, config.definition)
     assert as_yaml(config) == before
+
+
+def test_the_names_of_the_loss_keys_are_the_fields():
+    for choice in (choice for recipe in recipes().values() for choice in recipe.losses.values()):
+        assert choice.key_names() == list(keys_of(choice.key_schema()))

@@ -54,6 +54,7 @@ CASES = {
     "moe_128": Entry("experts.moe_128", "megatron", needs_gpu=True),
     "moe_8": Entry("experts.moe_8", "megatron"),
     "moe_64": Entry("experts.moe_64", "megatron"),
+    "exact_balance": Entry("balance.exact_balance", "megatron"),
     "step_pool": Entry("training.step_pool", "nemo"),
     "step_pool_large": Entry("training.step_pool_large", "nemo"),
     "nemo_step": Entry("training.nemo_step", "nemo"),

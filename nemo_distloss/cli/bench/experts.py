@@ -6,14 +6,13 @@ from typing import Any
 import nemo_distloss.megatron  # noqa: F401  # isort: skip  (first: it prepares Megatron's import)
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import build_module
 from torch import Tensor
 
-from nemo_distloss import cpu
+from nemo_distloss.cli.bench.gpt import start_megatron
 from nemo_distloss.cli.bench.measure import Case, Contender
 from nemo_distloss.megatron import moe_spec
 
@@ -49,11 +48,8 @@ def _contender(layer: Any, hidden: Tensor) -> Contender:
 
 
 def _case(device: torch.device, tokens: int, width: int, experts: int, ffn: int, top_k: int = 2) -> Case:
-    if device.type == "cpu":
-        cpu.enable()
+    start_megatron(device)
     vars(moe_utils).setdefault("te_general_gemm", None)  # Megatron forgets to define it without Transformer Engine
-    parallel_state.initialize_model_parallel()
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
     on_gpu = device.type == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
     config = TransformerConfig(

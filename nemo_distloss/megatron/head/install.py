@@ -16,7 +16,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from nemo_distloss.megatron.head.mtp import mtp_layers_of
-from nemo_distloss.megatron.head.output_layer import masks_padding, obstacle_to_fusing, takes_output_processor
+from nemo_distloss.megatron.head.output_layer import (
+    UNDER_FSDP,
+    masks_padding,
+    obstacle_to_fusing,
+    takes_output_processor,
+)
 from nemo_distloss.megatron.head.prediction import Predictor
 from nemo_distloss.megatron.stacks.instances import overridden
 from nemo_distloss.megatron.stacks.model import fsdp_wrapper, is_hybrid
@@ -85,7 +90,7 @@ class Installation(ExitStack):
         if not self.should_fuse:
             return False
         if self.fsdp is not None:
-            obstacle: str | None = "FSDP frees the weight after the layer"
+            obstacle: str | None = UNDER_FSDP
         elif getattr(self.core.config, "mtp_num_layers", None) and not self.takes_mtp:
             obstacle = "multi-token prediction (mtp_num_layers) keeps Megatron's own loss"
         else:

@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import TransformerConfig
 
 from nemo_distloss.megatron.stacks.model import forward_takes
 
+UNDER_FSDP = "FSDP frees the weight after the layer"
 # By name, because this package does not import NeMo.
 _GEMMA2_LAYER = "nemo.collections.llm.gpt.model.gemma2.Gemma2OutputLayer"
 _NEMO_BERT_FORWARD = "nemo.collections.llm.bert.model.base.MCoreBertModelWrapperWithPostLNSupport.forward"
@@ -49,18 +51,23 @@ def takes_output_processor(model: LanguageModule) -> bool:
     return forward_takes(model, "output_processor") and is_known_model(model) and not is_replaced
 
 
+def obstacle_in_config(config: TransformerConfig) -> str | None:
+    if config.defer_embedding_wgrad_compute:
+        return "weight gradients are deferred (defer_embedding_wgrad_compute)"
+    if getattr(config, "batch_invariant_mode", False):
+        return "the layer's GEMM must be Megatron's (batch_invariant_mode)"
+    return None
+
+
 def obstacle_to_fusing(model: LanguageModule, has_processor: bool) -> str | None:
     """Why the output layer cannot be skipped, if anything stands in the way."""
     layer = model.output_layer
-    config = model.config
     is_known_layer = type(layer) is ColumnParallelLinear or _is_gemma2(layer)
     scales_hidden = has_processor and is_known_layer and layer.bias is None and not _is_gemma2(layer)
     obstacles = {
         f"the output layer is adapted or subclassed ({type(layer).__name__})": not is_known_layer,
         "the output layer's forward is hooked or replaced": layer._forward_hooks or "forward" in vars(layer),
         f"{type(model).__name__} has its own forward, which may use the logits": not is_known_model(model),
-        "weight gradients are deferred (defer_embedding_wgrad_compute)": config.defer_embedding_wgrad_compute,
         "the model scales its logits itself (use_mup)": output_scale(model) != 1 and not scales_hidden,
-        "the layer's GEMM must be Megatron's (batch_invariant_mode)": getattr(config, "batch_invariant_mode", False),
     }
-    return next((reason for reason, present in obstacles.items() if present), None)
+    return next((reason for reason, present in obstacles.items() if present), obstacle_in_config(model.config))

@@ -185,7 +185,7 @@ class AuxiliaryLosses:
         """Each loss as it is logged, and what to back-propagate, if anything."""
         weights = loss_weights(self.config)
         values = {"aux_loss": result.aux_loss, "z_loss": result.z_loss}
-        scaled = {}
+        scaled: dict[str, Tensor] = {}
         if names := self.over_the_step(call.is_replayed or (self.step is not None and self.step.is_replayed)):
             parts, factor = self._parts_of_step(call, result.z_loss)
             scaled |= {name: factor * parts[name] for name in names}

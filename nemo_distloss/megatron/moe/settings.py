@@ -52,6 +52,7 @@ _REPLACED = (
     "moe_router_fusion",
     "moe_router_aux_loss_fusion",
     "moe_shared_expert_overlap",
+    "moe_use_grouped_tensor",
     "moe_use_legacy_grouped_gemm",
 )
 _BALANCE_TYPES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
@@ -93,7 +94,8 @@ def refused_settings(config: TransformerConfig) -> list[str]:
     if any(kind not in _BALANCE_TYPES for kind in _listed(config.moe_router_load_balancing_type)):
         refused.append(f"moe_router_load_balancing_type={config.moe_router_load_balancing_type!r}")
     if config.activation_func is not (silu if config.gated_linear_unit else gelu):
-        refused.append(f"activation_func={config.activation_func} with gated_linear_unit={config.gated_linear_unit}")
+        name = getattr(config.activation_func, "__name__", config.activation_func)
+        refused.append(f"activation_func={name} with gated_linear_unit={config.gated_linear_unit}")
     if config.tensor_model_parallel_size > 1 and not config.sequence_parallel:
         refused.append("tensor parallelism with sequence_parallel=False")
     if getattr(config, "mlp_chunks_for_training", 1) > 1 and loss_weights(config):

@@ -1,5 +1,6 @@
 """The settings of a ``TransformerConfig`` under which a step cannot be driven. Each is refused by name."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
@@ -23,14 +24,20 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def check_step_settings(config: TransformerConfig) -> None:
+def refused_step_settings(config: TransformerConfig) -> Iterator[str]:
+    """Each with its reason."""
     for name, (allowed, reason) in REFUSED.items():
         is_unread = name.startswith("num_microbatches_with") and getattr(config, "pipeline_model_parallel_size", 1) == 1
         if (value := getattr(config, name, allowed[0])) not in allowed and not is_unread:
-            raise ValueError(f"nemo_distloss does not implement {name}={value!r}: {reason}")
+            yield f"{name}={value!r}: {reason}"
     for name in ("cuda_graph_impl", "cuda_graph_scope"):  # a string, or a list of strings or of enums
         if "full_iteration" in str(getattr(config, name, None)):
-            raise ValueError(f"nemo_distloss does not implement {name}='full_iteration': {_REPLAYS_THE_STEP}")
+            yield f"{name}='full_iteration': {_REPLAYS_THE_STEP}"
+
+
+def check_step_settings(config: TransformerConfig) -> None:
+    for setting in refused_step_settings(config):
+        raise ValueError(f"nemo_distloss does not implement {setting}")
 
 
 def check_pipeline(config: TransformerConfig) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from nemo_distloss._storable import storable
 from nemo_distloss.megatron.weights import Piece
 from nemo_distloss.models.checkpoint.weights import ADAPTER_IN, ADAPTER_OUT
-from nemo_distloss.models.family import LORA_TARGETS
 from nemo_distloss.models.layers.base import GptSubclass
+from nemo_distloss.models.lora_targets import LORA_TARGETS
 
 
 @storable

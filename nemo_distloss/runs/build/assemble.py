@@ -47,7 +47,7 @@ def data_module(recipe: Recipe, tokenizer: run.Config, arguments: dict[str, Any]
 
 def _loss(config: Config, choice: LossChoice) -> run.Config:
     if choice.reduction is None:
-        loss = run.Config(type(choice.default), **choice.arguments(config.loss))
+        loss = run.Config(type(choice.loss), **choice.arguments(config.loss))
     else:
         loss = run.Config(getattr(our_nemo, choice.reduction), val_drop_last=False, **choice.options(config.loss))
     return run.Config(DistLoss, loss, **choice.head_options(config.loss))

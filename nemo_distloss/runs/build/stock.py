@@ -8,6 +8,9 @@ from nemo.collections import llm
 
 from nemo_distloss._names import nearest
 
+#: Those of GPT-2 and BERT, whose tokenizers the mock data take if they are given none.
+MOCK_VOCABULARIES = {llm.MockDataModule: 50257, llm.BERTMockDataModule: 30522}
+
 
 def stock_recipes(task: str) -> dict[str, Callable[..., run.Partial]]:
     """The factories for ``"pretrain"`` or ``"finetune"``."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nemo_distloss.data.files.paths import has_validation_split
-from nemo_distloss.models.family import LORA_TARGETS
+from nemo_distloss.models.lora_targets import LORA_TARGETS
 from nemo_distloss.runs.config.schema import Config, Moe, Trainer
 from nemo_distloss.runs.config.validate import indexed_prefix
 from nemo_distloss.runs.store.files import started_run

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from nemo_distloss.models.checkpoint.context import Call, context_file, read_context
 from nemo_distloss.models.checkpoint.vetting import check_index, reading
-from nemo_distloss.runs.config.compose import Setting, from_overrides, resolve
+from nemo_distloss.runs.config.compose import resolve
 from nemo_distloss.runs.config.layout import fit_to_source
 from nemo_distloss.runs.config.recipe import Recipes
 from nemo_distloss.runs.config.schema import Config, Data
+from nemo_distloss.runs.config.settings import Setting, from_overrides
 from nemo_distloss.runs.config.validate import indexed_prefix, validate
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import run_and_checkpoint

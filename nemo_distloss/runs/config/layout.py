@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nemo_distloss.models.family import LORA_TARGETS, loadable_families
+from nemo_distloss.models.family import loadable_families
+from nemo_distloss.models.lora_targets import LORA_TARGETS
 from nemo_distloss.runs.config.schema import Config, Data, Lora, Model, Moe, Parallel
 
 # A model from scratch gets as many positions as its family is known for, if data.seq_length leaves that open.

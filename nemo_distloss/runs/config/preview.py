@@ -51,10 +51,14 @@ def _model_settings(config: Config, recipe: Recipe) -> dict[str, Any]:
     return settings | {"embedder": embedder}
 
 
+def model_and_tokenizer(config: Config) -> tuple[dict[str, Any], TextTokenizer]:
+    settings = _model_settings(config, config.definition)
+    return settings, TextTokenizer(**tokenizer_arguments(config, config.definition, settings.get("vocab_size")))
+
+
 def of_config(config: Config) -> Preview:
     recipe = config.definition
-    settings = _model_settings(config, recipe)
-    tokenizer = TextTokenizer(**tokenizer_arguments(config, recipe, settings.get("vocab_size")))
+    settings, tokenizer = model_and_tokenizer(config)
     beginning = beginning_of(files.started_run(Path(config.out_dir)) or {})
     return Preview(recipe, tokenizer, data_arguments(config, recipe, beginning, settings.get("embedder")), None)
 

@@ -1,40 +1,67 @@
-"""What a recipe is put together from. A record imports no NeMo, so it gives classes by their names."""
+"""What a recipe is put together from. A record imports neither NeMo nor torch, so it gives classes by their names."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from nemo_distloss.losses import Loss
 from nemo_distloss.runs.config import schema
-from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
 
-# OmegaConf knows neither a Literal nor a Sequence.
-_KEY_TYPES: dict[object, object] = {Schedule: str, Sequence[int] | None: list[int] | None}
+if TYPE_CHECKING:
+    from nemo_distloss.losses import Loss
+
+_HEAD_KEYS = ("fused_head", "schedule", "chunk_size", "skip_ignored")
+
+
+@dataclass(frozen=True)
+class OurLoss:
+    """A class of ``nemo_distloss.losses``, which is not imported only to check a key's name."""
+
+    name: str
+    fields: str  # their names, which a test holds to the class
+    defaults: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class LossChoice:
     """A value of ``loss=``. If ``default`` is a dataclass, its fields are the keys and its values their defaults."""
 
-    default: Loss
+    default: "Loss | OurLoss"
     reduction: str | None = None  # takes the keys as its arguments; without one, the run trains on the loss itself
     fixed: tuple[str, ...] = ()  # fields that are no keys
     renamed: Mapping[str, str] = field(default_factory=dict)  # field: key
     head: Literal["sum", "per_token"] | None = "sum"  # what the loss asks of the fused head, if it uses one
 
+    @cached_property
+    def loss(self) -> "Loss":
+        if not isinstance(self.default, OurLoss):
+            return self.default
+        return getattr(importlib.import_module("nemo_distloss.losses"), self.default.name)(**self.default.defaults)
+
+    def key_names(self) -> list[str]:
+        """Those of ``key_schema``, without importing torch."""
+        names = self.default.fields.split() if isinstance(self.default, OurLoss) else self._fields()
+        own = [self.renamed.get(name, name) for name in names if name not in self.fixed]
+        return ["name", *(_HEAD_KEYS if self.head else ()), *own]
+
     def _fields(self) -> dict[str, dataclasses.Field[Any]]:
         """By their keys."""
-        default: object = self.default
+        default: object = self.loss
         fields = dataclasses.fields(default) if dataclasses.is_dataclass(default) else ()
         return {self.renamed.get(each.name, each.name): each for each in fields if each.name not in self.fixed}
 
     def key_schema(self) -> type[schema.Loss]:
-        keys = [(key, each.type, getattr(self.default, each.name)) for key, each in self._fields().items()]
+        from nemo_distloss.vocab.head.plan import HeadOptions, Schedule
+
+        # OmegaConf knows neither a Literal nor a Sequence.
+        plain_types: dict[object, object] = {Schedule: str, Sequence[int] | None: list[int] | None}
+        keys = [(key, each.type, getattr(self.loss, each.name)) for key, each in self._fields().items()]
         if self.head:
             options = [(each.name, each.type, each.default) for each in dataclasses.fields(HeadOptions)]
             keys = [("fused_head", bool | str, "auto"), *options, *keys]
-        typed = [(key, _KEY_TYPES.get(kind, kind), default) for key, kind, default in keys]
+        typed = [(key, plain_types.get(kind, kind), default) for key, kind, default in keys]
         return dataclasses.make_dataclass("Loss", typed, bases=(schema.Loss,))
 
     def options(self, keys: schema.Loss) -> dict[str, Any]:
@@ -46,7 +73,7 @@ class LossChoice:
 
     def arguments(self, keys: schema.Loss) -> dict[str, Any]:
         """The loss's own."""
-        fixed = {name: getattr(self.default, name) for name in self.fixed}
+        fixed = {name: getattr(self.loss, name) for name in self.fixed}
         return fixed | {each.name: getattr(keys, key) for key, each in self._fields().items()}
 
 

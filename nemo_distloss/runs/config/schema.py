@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from nemo_distloss.models.family import LORA_TARGETS
+from nemo_distloss.models.lora_targets import LORA_TARGETS
 
 
 @dataclass

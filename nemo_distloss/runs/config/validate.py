@@ -7,8 +7,9 @@ from nemo_distloss._checks import SIZE_LIMIT, check_choice, check_count, check_p
 from nemo_distloss._errors import explaining, is_refusal
 from nemo_distloss.data.files.paths import FORMATS, data_files, held_out_paths, reads_by_split, training_paths
 from nemo_distloss.data.files.text import existing_file
-from nemo_distloss.models.family import LORA_TARGETS, loadable_families
+from nemo_distloss.models.family import loadable_families
 from nemo_distloss.models.hub.embedder import POOLINGS
+from nemo_distloss.models.lora_targets import LORA_TARGETS
 from nemo_distloss.moe.router import SCORE_FUNCTIONS, TopKRouter
 from nemo_distloss.runs.config.layout import check_layout, world_size
 from nemo_distloss.runs.config.recipe import Recipe
@@ -122,7 +123,7 @@ def _check_loss(config: Config, recipe: Recipe) -> None:
     head = choice.head_options(config.loss)
     with explaining("in the loss group,"):
         check_fused(head.pop("fused_head", "auto"), HeadOptions(**head))
-        type(choice.default)(**choice.arguments(config.loss))
+        type(choice.loss)(**choice.arguments(config.loss))
     if getattr(config.loss, "pool", None) == "step" and not getattr(config.loss, "global_in_batch_negatives", True):
         raise ValueError("loss.pool=step always pools over DP, so loss.global_in_batch_negatives cannot be false")
     if choice.head == "per_token" and head["schedule"] == "chunk":
