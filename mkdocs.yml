@@ -9,6 +9,8 @@ nav:
   - README.md
   - docs/tutorial.md
   - Library:
+      - docs/planning.md
+      - docs/choosing.md
       - docs/losses.md
       - docs/post-training.md
       - docs/stacks.md

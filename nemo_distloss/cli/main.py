@@ -86,12 +86,10 @@ def _check_keys(options: argparse.Namespace) -> None:
     """Refuse a mistyped key before the command imports torch. Without Hydra, the command says what to install."""
     words = getattr(options, "overrides", [])
     file = getattr(options, "config", None)
-    if options.command != "train":  # the others also take a run's folder, or sizes, or one of NeMo's recipes
-        first = words[0] if words else "="
-        is_trains = (
-            "=" in first and not Path(first).is_dir() and (file or any("." in word.split("=")[0] for word in words))
-        )
-        if not is_trains:
+    keys = [word.partition("=")[0] for word in words]
+    if options.command != "train":  # the others also take sizes, or first a run's folder or one of NeMo's recipes
+        has_a_name = words and (keys[0] == words[0] or "(" in keys[0] or Path(words[0]).is_dir())
+        if has_a_name or not (file or any("." in key for key in keys)):
             return
     if not importlib.util.find_spec("hydra"):
         return

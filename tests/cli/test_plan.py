@@ -17,6 +17,7 @@ from nemo_distloss.vocab.head.source import HeadHint
 from tests.costs import MIB, Costs
 from tests.recipes.harness import QUICK, SMALL, train
 from tests.test_docs import ROOT, blocks
+from tests.vocab.test_costs import needs_out_dtype
 
 
 @pytest.fixture
@@ -32,6 +33,7 @@ def on_meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, device="meta", dtype=dtype, requires_grad=dtype.is_floating_point)
 
 
+@needs_out_dtype
 @pytest.mark.parametrize(
     ("tokens", "vocab_size", "more", "schedule"),
     [
@@ -51,11 +53,16 @@ def test_our_memory_is_the_counted_one(plan, tokens, vocab_size, more, schedule)
     )
     head = Head(source.with_hint(HeadHint(grad_scale=torch.ones((), device="meta"))))
     with Costs() as counted:
-        loss = head.token_log_probs(labels).log_probs.sum() if "dpo" in more else head.sum_cross_entropy(labels).loss
+        loss = (
+            head.token_log_probs(labels).log_probs.sum()
+            if "dpo" in more
+            else head.cross_entropy(labels, reduction="sum")
+        )
         loss.backward()
     assert planned["schedule"] == plans[0].schedule == schedule
     assert planned["memory_bytes"] == plans[0].nbytes
-    assert planned["memory_bytes"] == pytest.approx(counted.peak * MIB - hidden.nbytes, 0.05)
+    copies = 1 if schedule == "chunk" else 2  # the gradient, and the rows that are kept in place of the model's own
+    assert planned["memory_bytes"] == pytest.approx(counted.peak * MIB - copies * hidden.nbytes, 0.05)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp32", torch.float32)])
@@ -101,10 +108,7 @@ def test_the_keys_of_train_give_what_train_prints(plan, megatron_ranks, tmp_path
 
 
 def test_a_stock_recipes_obstacles_and_refusals(plan):
-    deferred = "model.config.defer_embedding_wgrad_compute=True model.config.gradient_accumulation_fusion=True"
-    planned = plan(
-        f"llama3_70b {deferred} model.config.pipeline_model_parallel_size=4 trainer.callbacks+=distloss(schedule=keep)"
-    )
+    planned = plan("llama3_70b(performance_mode=True) trainer.callbacks+=distloss(schedule=keep)")
     assert (planned["fuses"], planned["schedule"]) == (False, None)
     assert "defer_embedding_wgrad_compute" in planned["obstacle"]
     assert "defer_embedding_wgrad_compute" in planned["refused"][0]

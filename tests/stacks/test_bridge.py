@@ -24,7 +24,7 @@ from transformers import PreTrainedTokenizerFast
 
 from nemo_distloss.distributed.groups import rank_in
 from nemo_distloss.losses import MaskedTokenLoss
-from nemo_distloss.megatron import ForwardStep, model_log_probs
+from nemo_distloss.megatron import ForwardStep, audit, model_log_probs
 from nemo_distloss.megatron.stacks.model import language_model
 from tests.parity import layout_id, whole
 
@@ -102,7 +102,7 @@ def train(
         found.then = then and then(context.model, record)
 
     callbacks.register("on_train_end", on_train_end)
-    step = bridge.gpt_step.forward_step if stock else ForwardStep(loss, fused_head=True)
+    step = audit(bridge.gpt_step.forward_step) if stock else ForwardStep(loss, fused_head=True)
     with printing() as printed, mock.patch.object(dist, "new_subgroups_by_enumeration", on_gloo):
         (bridge.finetune if tunes else bridge.pretrain)(run, step, callbacks=callbacks)
     return SimpleNamespace(steps=record.steps, seen=loss.seen, printed=printed.getvalue(), **vars(found))

@@ -1,7 +1,5 @@
 """``check --loss`` on the loss functions of Megatron-LM, where there is no NeMo."""
 
-import pytest
-
 import tests.megatron.harness  # noqa: F401  (which prepares the import of Megatron-Core)
 
 # isort: split
@@ -17,13 +15,6 @@ def reads_the_flags(loss_mask, output, model):
     return language_model_loss(loss_mask, output)
 
 
-@pytest.mark.parametrize(
-    ("words", "verdict"),
-    [
-        ("--loss megatron.training.losses.language_model_loss --dp 2", "as a mean of means is"),
-        (f"--loss {__name__}.reads_the_flags --cp 2 --per-token", "The gradient does not depend on the layout."),
-    ],
-)
-def test_a_loss_func(capsys, words, verdict):
-    assert main(["check", *words.split()]) == ("mean" in verdict)
-    assert verdict in capsys.readouterr().out
+def test_a_loss_func_that_reads_the_flags(capsys):
+    assert main(["check", "--loss", f"{__name__}.reads_the_flags", "--cp", "2"]) == 1
+    assert "as a mean of means is" in capsys.readouterr().out

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from examples import megatron_lm as example
 from tests import dense_models
 from tests.megatron.harness import LENGTH, VOCABULARY, dense_mean, sequences_of
+from tests.megatron.test_audit import plain_metrics, stock_step
 from tests.megatron.test_multi_token import mtp_means
 from tests.stacks.harness import (
     GLOBAL_BATCH,
@@ -36,9 +37,10 @@ from megatron.training.arguments import parse_and_validate_args
 from megatron.training.callbacks import CallbackManager
 from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.global_vars import get_train_state, set_run_config
+from megatron.training.losses import language_model_loss
 
 from nemo_distloss.losses import BlendLoss, MaskedTokenLoss
-from nemo_distloss.megatron import ForwardStep
+from nemo_distloss.megatron import ForwardStep, audit
 from nemo_distloss.megatron.stacks.loops import Loop, running_loop
 from tests.parity import errors, whole
 
@@ -55,7 +57,7 @@ VIRTUAL = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-st
 PACKED = "--dataloader-inter-document-masking --no-create-attention-mask-in-dataloader"
 
 
-def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, sets_weights=True, **options):
+def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, sets_weights=True, step=None, **options):
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK="0")
     sys.argv[1:] = f"{FLAGS} {example.prepare_machine()} --data-path 1 {corpus[0]} 3 {corpus[1]} {flags}".split()
     training.set_startup_timestamps(program_start=0.0)  # only some ranks have it from an earlier test
@@ -78,7 +80,7 @@ def train(corpus, flags="", loss=None, provider=build_gpt_datasets, ours=True, s
             model.transformer.batch_p2p_comm = model.transformer.overlap_p2p_comm = False
             config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
             set_run_config(config)
-            step = ForwardStep(loss, fused_head=True)
+            step = step or ForwardStep(loss, fused_head=True)
             pretrain(config, datasets, ModelType.encoder_or_decoder, step, callbacks=callbacks, **options)
         flops = get_train_state().num_floating_point_operations_so_far
     finally:
@@ -244,6 +246,22 @@ def test_a_nan_stops_the_run(megatron_ranks, corpus):
     megatron_ranks(
         1, failing, corpus, "--rerun-mode disabled", Damaged(), RuntimeError, "found NaN in local forward loss"
     )
+
+
+def audited_step(data_iterator, model):
+    return stock_step(language_model_loss, data_iterator, model)
+
+
+def with_the_audit(corpus):
+    return train(corpus, "--no-create-attention-mask-in-dataloader", step=audit(audited_step))
+
+
+def test_the_loop_logs_the_audit(megatron_ranks, corpus):
+    results = megatron_ranks(1, with_the_audit, corpus)
+    masks = torch.stack([sample["loss_mask"] for sample in results[0].samples]).view(STEPS, GLOBAL_BATCH // 2, -1)
+    for step, mask in zip(results[0].steps, masks, strict=True):
+        assert step.logged == pytest.approx(step.logged | plain_metrics(mask))
+    assert "audit/weight_ratio" in results[0].printed
 
 
 EXPERTS = "--num-experts 4 --moe-aux-loss-coeff 0.1 --moe-z-loss-coeff 0.01"

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -20,7 +21,7 @@ _MIB = 2**20
 
 
 def _job(words: list[str], file: str | None) -> Job:
-    named = [word.removeprefix("recipe=") for word in words if "=" not in word or word.startswith("recipe=")]
+    named = [word.removeprefix("recipe=") for word in words if re.match(r"recipe=|[^=]*(\(|$)", word)]
     if named and named[0].lower() not in recipes():
         if file is not None or len(named) > 1:
             raise ValueError(

@@ -40,18 +40,21 @@ def _as_nemos_error(name: str) -> Iterator[None]:
         raise ValueError(f"{name} cannot be configured: {message}") from None
 
 
-def _recipe(name: str, overrides: Sequence[str]) -> run.Partial:
-    """For pretraining, if NeMo has one."""
+def _recipe(factory: str, overrides: Sequence[str]) -> run.Partial:
+    """``factory`` is ``NAME`` or ``NAME(OPTION=VALUE,...)``. The recipe is for pretraining, if NeMo has one."""
+    name, _, arguments = factory.removesuffix(")").partition("(")
     tasks = {each: task for task in ("finetune", "pretrain") for each in stock_recipes(task)}
     if name not in tasks:
         raise ValueError(
             f"NeMo has no recipe named {name!r}; the nearest is {nearest(name, tasks)}. Ours are chosen by recipe=NAME."
         )
     with _as_nemos_error(name):
+        given = [each.strip() for each in arguments.split(",") if each]
+        options = fdl.ordered_arguments(parse_cli_args(stock_recipes(tasks[name])[name], given))
         try:
-            recipe = stock_recipe(name, tasks[name])
+            recipe = stock_recipe(name, tasks[name], **options)
         except NotImplementedError:  # a distilled model has a pretraining recipe only to say so
-            recipe = stock_recipe(name, "finetune")
+            recipe = stock_recipe(name, "finetune", **options)
         return parse_cli_args(recipe, list(overrides))
 
 
