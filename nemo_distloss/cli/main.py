@@ -3,9 +3,9 @@
 import argparse
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from nemo_distloss import __version__
 from nemo_distloss._errors import one_line
@@ -86,11 +86,10 @@ def _check_keys(options: argparse.Namespace) -> None:
     """Refuse a mistyped key before the command imports torch. Without Hydra, the command says what to install."""
     words = getattr(options, "overrides", [])
     file = getattr(options, "config", None)
-    keys = [word.partition("=")[0] for word in words]
-    if options.command != "train":  # the others also take sizes, or first a run's folder or one of NeMo's recipes
-        has_a_name = words and (keys[0] == words[0] or "(" in keys[0] or Path(words[0]).is_dir())
-        if has_a_name or not (file or any("." in key for key in keys)):
-            return
+    # The other commands also take a run's folder, sizes, or one of NeMo's recipes.
+    are_keys = words and all(re.match(r"(\w+\.[\w.]+|recipe|model|out_dir)=", word) for word in words)
+    if options.command != "train" and not are_keys:
+        return
     if not importlib.util.find_spec("hydra"):
         return
     from nemo_distloss.recipes import recipes

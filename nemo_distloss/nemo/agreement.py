@@ -25,7 +25,7 @@ def _settings_around(trainer: Any, config: object) -> Iterator[tuple[str, dict[s
             yield "the dataset", getattr(holder, "__dict__", {})
 
 
-def check_settings_agree(loss: Loss, trainer: Any, config: object, options: Collection[str]) -> None:
+def check_settings_agree(loss: Loss, trainer: Any, config: object, options: Collection[str] = ()) -> None:
     """``options`` were given to ``DistLoss`` by name. They overrule the model's config, but not the data."""
     if not isinstance(loss, RankingLoss):
         return

@@ -92,9 +92,12 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
     ) -> None:
         self._chosen = "masked_token" if loss is None and "datasets" in options else loss
         self._options = options
+        self.loss = loss
         if self._chosen is None:
             check_options_exist(options)
-        self.loss = None if self._chosen is None else select(self._chosen, options)  # refused before anything is built
+        else:
+            reduction = select(self._chosen, options)  # what is wrong is refused before anything is built
+            self.loss = reduction if options or isinstance(loss, str) else loss
         self.fused_head = fused_head
         self.vocab_size = vocab_size
         follows_loss = val_drop_last is None and isinstance(loss, MegatronLossReduction)
@@ -115,10 +118,6 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         if not isinstance(strategy, nl.MegatronStrategy):
             raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
         check_step_settings(pl_module.config)
-        if sum(isinstance(callback, DistLoss) for callback in trainer.callbacks) > 1:
-            raise ValueError(
-                "the trainer has DistLoss twice. Our own recipes have it already, and take loss.KEY=VALUE."
-            )
         own = getattr(pl_module, "training_loss_reduction", None)
         if own is None or own is not self._reductions.get("training"):  # as it is in a trainer.test after trainer.fit
             self._replace(own, pl_module)
@@ -129,18 +128,14 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def reduction_for(self, own: MegatronLossReduction | None) -> Reduction:
         """What is trained on in a model whose own reduction this is."""
-        if self._chosen is None or isinstance(self._chosen, str):
-            return select(own if self._chosen is None else self._chosen, self._options, own)
-        assert self.loss is not None
-        return self.loss
+        return select(own if self._chosen is None else self._chosen, self._options, own)
 
     def _replace(self, own: MegatronLossReduction | None, model: llm.GPTModel) -> None:
         training = self.reduction_for(own)
-        if self._chosen is None:
-            validation = self.reduction_for(model.validation_loss_reduction).for_validation()
-        else:
-            self.loss = training
-            validation = training.for_validation()
+        is_the_models = self._chosen is None
+        validation = (
+            self.reduction_for(model.validation_loss_reduction) if is_the_models else training
+        ).for_validation()
         self._reductions = {"training": training, "validation": validation, "test": validation}
         loss = training.objective.loss
         described = repr(loss) if dataclasses.is_dataclass(loss) else type(loss).__name__
@@ -154,6 +149,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         check_settings_agree(loss, trainer, model.config, self._options)
 
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
+        if sum(isinstance(callback, DistLoss) for callback in trainer.callbacks) > 1:
+            raise ValueError("the trainer has DistLoss twice. Our own recipes have one, and take loss.KEY=VALUE.")
         self.vocabulary_of(trainer.strategy.megatron_parallel[-1], pl_module)  # for an early model_log_probs
         for optimizer in trainer.optimizers:
             prepare_optimizer(getattr(optimizer, "mcore_optimizer", optimizer))

@@ -8,7 +8,7 @@ import torch
 from nemo.lightning import MegatronDataSampler, Trainer
 from nemo.lightning.data import WrappedDataLoader
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from nemo_distloss._numbers import round_up
 from nemo_distloss.losses import Loss
@@ -70,11 +70,19 @@ def _mode(trainer: Trainer, loader: DataLoader[Any]) -> str:
     return getattr(loader, "mode", unmarked)
 
 
+def _is_cut_into_whole_batches(sampler: Any, loader: DataLoader[Any]) -> bool:
+    """A sampler with a transform of its own may let a loader keep its own batches."""
+    if not isinstance(sampler, MegatronDataSampler):
+        return False
+    if type(sampler).transform_dataloader is MegatronDataSampler.transform_dataloader:
+        return True
+    return hasattr(getattr(sampler.transform_dataloader(loader), "batch_sampler", None), "micro_batch_size")
+
+
 def completed(trainer: Trainer, loss: Loss, modes: Collection[str], loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader of one of these modes, over whole global batches. A stream has no sampler to drop samples."""
+    """A loader of one of these modes, over whole global batches."""
     sampler = trainer.strategy.data_sampler
-    is_sampled = isinstance(sampler, MegatronDataSampler) and isinstance(loader, DataLoader)
-    if (mode := _mode(trainer, loader)) not in modes or not is_sampled or isinstance(loader.dataset, IterableDataset):
+    if (mode := _mode(trainer, loader)) not in modes or not _is_cut_into_whole_batches(sampler, loader):
         return loader
     return WrappedDataLoader(
         mode=mode,

@@ -115,6 +115,13 @@ def test_a_stock_recipes_obstacles_and_refusals(plan):
     planned = plan("recipe=llama4_e16 model.config.cuda_graph_scope=full_iteration")
     assert "full_iteration" in planned["refused"][0]
     assert "moe_apply_probs_on_input=True" in planned["refused_by_moe_layer"]
+    experts = "model.config.transformer_layer_spec=distloss_moe_layers(exact_balance=True,balance_over_dp=True)"
+    planned = plan(f"vocab_size=999 mixtral_8x7b {experts} model.config.moe_router_load_balancing_type=sinkhorn")
+    assert [setting.split()[0] for setting in planned["refused"]][:2] == [
+        "moe_router_load_balancing_type='sinkhorn'",
+        "exact_balance",
+    ]
+    assert "bert_binary_head" in plan("bert_110m trainer.callbacks+=distloss(add_sop_loss=True)")["refused"][0]
     assert "no counterpart of ReRankerLoss" in plan("llama_reranker_1b")["refused"][0]
     assert (
         plan("e5_340m")
@@ -133,6 +140,7 @@ def test_a_stock_recipes_obstacles_and_refusals(plan):
         ("tokens=8 hidden_size=8 vocab_size=8 loss=dpo schedule=chunk", "serves only a sum over tokens"),
         ("llama3_8", "the nearest is llama3_8b"),
         ("llama3_8b model.config.nothing=1", "llama3_8b cannot be configured"),
+        ("tokens=8 parallel.tp=2", "sizes or the keys of train, and got both: leave out tokens"),
         ("recipe=gpt parallel.tp=3", "parallel.tp"),
     ],
 )

@@ -27,7 +27,7 @@ def summed(loss_mask, losses):
 
 def averaged(loss_mask, losses):
     mean = (losses * loss_mask).sum() / loss_mask.sum()
-    return mean, {"lm loss": mean.detach().clone()}
+    return mean, {"lm loss": mean.item()}
 
 
 def stock_step(loss_func, batches, model):

@@ -178,6 +178,18 @@ def test_a_step_of_one_micro_batch_does_not_run_ahead(megatron_ranks):
     assert results[0].passes == 1
 
 
+def warmed_up(config, **options):
+    config.moe_aux_loss_coeff = 0.0
+    model = gpt(config, EXACT, **options)
+    config.moe_aux_loss_coeff = 0.5
+    return model
+
+
+def test_the_coefficient_may_be_set_later(megatron_ranks):
+    results = run(megatron_ranks, two_steps, micro_batches(padded()), GLOBAL | {"build": warmed_up})
+    assert_whole_step(results, real_parts(padded()), 0)
+
+
 def test_sequences_that_cp_pads(megatron_ranks):
     results = run(megatron_ranks, two_steps, micro_batches(oddly_packed()), WITH_Z | {"cp": 2, **PER_TOKEN})
     assert_whole_step(results, [sequence for row in cut(text(4), ODD) for sequence in row])
@@ -326,6 +338,18 @@ def refusals():
         forward_backward(model, [replaying()], MaskedTokenLoss(), forward=forward)
 
 
+def with_unequal_ranks_and_a_tuple():
+    model = gpt(start(**GLOBAL))
+    batches = micro_batches(text(4))[: 1 + parallel_state.get_data_parallel_rank()]
+    with pytest.raises(ValueError, match="needs equally many micro-batches on all DP ranks"):
+        forward_backward(model, batches, MaskedTokenLoss())
+    _, model = gpt_in_ddp(**GLOBAL, pp=2)
+    if not parallel_state.get_pipeline_model_parallel_rank():
+        with pytest.raises(TypeError, match="get_batch must return a dict on every pipeline stage"):
+            ForwardStep(num_microbatches=1, get_batch=next)(iter([(1, 2)]), model)
+
+
 def test_refusals(megatron_ranks):
+    megatron_ranks(2, with_unequal_ranks_and_a_tuple)
     megatron_ranks(1, refusals)
     megatron_ranks(2, after_a_dense_first_stage)

@@ -3,6 +3,7 @@
 import logging
 import math
 from functools import partial
+from types import SimpleNamespace
 from typing import ClassVar
 from unittest import mock
 
@@ -10,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.module import MegatronModule
+from nemo import lightning as nl
 from nemo.collections.common.parts.utils import extend_instance
 from nemo.collections.llm.gpt.model.base import local_layer_spec
 from nemo.collections.llm.gpt.model.gemma2 import Gemma2OutputLayer
@@ -21,7 +24,9 @@ from nemo_distloss.losses import Field, Loss, MaskedTokenLoss
 from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.models.layers.base import GptSubclass
 from nemo_distloss.models.layers.lora import LoRA
+from nemo_distloss.nemo.validation import completed
 from tests import dense, dense_models
+from tests.megatron.harness import start
 from tests.nemo.harness import LENGTH, VOCABULARY, llama, one_step, run, text_samples
 from tests.parity import assert_exact, errors, layout_id, whole
 from tests.schedules import SCHEDULES
@@ -130,6 +135,59 @@ def test_a_loader_need_not_say_that_it_is_for_validation(megatron_ranks, callbac
     assert results[0].logged["val_loss"] == pytest.approx(
         token_mean(whole(results, "weights"), text_samples(samples)).item()
     )
+
+
+class PassesLoadersOn(nl.MegatronDataSampler):
+    def transform_dataloader(self, dataloader, consumed_samples=0):
+        return dataloader
+
+
+class SamplesLoaders(nl.MegatronDataSampler):
+    def transform_dataloader(self, dataloader, consumed_samples=0):
+        return super().transform_dataloader(dataloader)
+
+
+def completed_samples(kind):
+    start()
+    trainer = SimpleNamespace(strategy=SimpleNamespace(data_sampler=kind(16, 1, 8)), testing=True)
+    return len(completed(trainer, MaskedTokenLoss(), ["test"], torch.utils.data.DataLoader(text_samples(13))).dataset)
+
+
+def test_a_loader_that_keeps_its_own_batches_is_left_alone(megatron_ranks):
+    assert [megatron_ranks(1, completed_samples, kind)[0] for kind in (PassesLoadersOn, SamplesLoaders)] == [13, 16]
+
+
+class Multimodal(MegatronModule):
+    """As NeMo's are, it is no language model, and holds one."""
+
+    def __init__(self, core):
+        super().__init__(core.config)
+        self.language_model, self.model_type, self.set_input_tensor = core, core.model_type, core.set_input_tensor
+        self.pre_process = self.post_process = True
+        self.share_embeddings_and_output_weights = False
+
+    def forward(self, *args, **kwargs):
+        return self.language_model(*args, **kwargs)
+
+
+class MultimodalModel(GptSubclass):
+    def configure_model(self, *args, **kwargs):
+        if not hasattr(self, "module"):
+            super().configure_model(*args, **kwargs)
+            self.module = Multimodal(self.module)
+
+
+def around_a_language_model(callbacks):
+    with mock.patch(
+        "tests.nemo.harness.language_model",
+        lambda chunk: next(each for each in chunk.modules() if isinstance(each, Multimodal)).language_model,
+    ):
+        return one_step(callbacks, partial(llama, MultimodalModel)).loss
+
+
+def test_a_model_that_holds_a_language_model(megatron_ranks):
+    ours, stock = (megatron_ranks(1, around_a_language_model, callbacks) for callbacks in (distloss, list))
+    assert ours == pytest.approx(stock)
 
 
 class OwnLossModel(GptSubclass):

@@ -176,7 +176,7 @@ def test_options_go_to_the_loss(words, own, expected):
 
 
 def test_a_users_loss_and_lists_and_booleans_as_people_type_them():
-    assert type(callback_of("distloss(loss=examples.focal_loss.FocalLoss)").loss.objective.loss) is FocalLoss
+    assert type(callback_of("distloss(loss=examples.focal_loss.FocalLoss)").loss) is FocalLoss
     assert callback_of("[distloss(loss=bert,add_sop_loss=false)]").loss.add_sop_loss is False
     recipe = LazyEntrypoint(
         llm.pretrain, factory="llama3_8b", overwrites=["trainer.callbacks+=distloss(datasets=[a b])"]

@@ -54,7 +54,7 @@ class LossFunc:
     def value(self, reports: Sequence[Mapping[str, Any]]) -> Tensor:
         """As the loops log ``lm loss``, or else the first key: sums and counts add up, and means are averaged."""
         key = "lm loss" if "lm loss" in reports[0] else next(iter(reports[0]))
-        pairs = [[*(each[key].flatten() if isinstance(each[key], Tensor) else each[key]), 1][:2] for each in reports]
-        ours = torch.tensor([[float(part) for part in pair] for pair in pairs], device=torch.cuda.current_device())
+        pairs = [[*torch.as_tensor(each[key]).flatten().tolist(), 1.0][:2] for each in reports]
+        ours = torch.tensor(pairs, dtype=torch.float64, device=torch.cuda.current_device())
         total, count = all_reduce(ours.sum(0), Groups.find().dp_cp)
         return total / count

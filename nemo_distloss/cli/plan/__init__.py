@@ -32,7 +32,10 @@ def _job(words: list[str], file: str | None) -> Job:
 
             return of_stock_recipe(named[0], [word for word in words if word.removeprefix("recipe=") != named[0]])
     keys = {word.partition("=")[0].lower() for word in words}
-    if file is None and (not keys or keys & (SIZE_KEYS.keys() - {"loss"})):
+    sizes = sorted(keys & (SIZE_KEYS.keys() - {"loss"}))
+    if sizes and (file or named or any("." in key for key in keys)):
+        raise ValueError(f"plan takes sizes or the keys of train, and got both: leave out {', '.join(sizes)}")
+    if sizes or not (keys or file):
         return of_sizes(words)
     with contextlib.redirect_stdout(sys.stderr):
         return of_train([word if "=" in word else f"recipe={word}" for word in words], file)

@@ -52,7 +52,7 @@ class Job:
     is_frozen: bool = False  # the output layer's weight
     obstacle: str | None = None  # to fusing
     refused: Sequence[str] = ()
-    refused_by_moe_layer: Sequence[str] | None = None  # None if it has no experts of Megatron's
+    refused_by_moe_layer: Sequence[str] | None = None  # None unless it has Megatron's own
     remarks: Sequence[str] = ()
 
 

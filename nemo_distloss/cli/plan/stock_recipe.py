@@ -20,10 +20,11 @@ from nemo_run.cli.cli_parser import CLIException, parse_cli_args
 from nemo_distloss._names import nearest
 from nemo_distloss.cli.plan.job import DTYPES, SIZE_KEYS, Job, Sizes, padded, size_of_text
 from nemo_distloss.cpu.recipe import CPU_MODELS
-from nemo_distloss.losses import PreferenceLoss, RankingLoss
+from nemo_distloss.losses import BertLoss, PreferenceLoss, RankingLoss
 from nemo_distloss.megatron.head.output_layer import UNDER_FSDP, obstacle_in_config
-from nemo_distloss.megatron.moe.settings import refused_settings
+from nemo_distloss.megatron.moe.settings import check_exact_balance, refused_settings
 from nemo_distloss.megatron.stacks.settings import refused_step_settings
+from nemo_distloss.models.layers.specs import moe_layers, moe_options
 from nemo_distloss.nemo import DistLoss
 from nemo_distloss.runs.build.stock import MOCK_VOCABULARIES, stock_recipe, stock_recipes
 
@@ -106,6 +107,17 @@ def _obstacle(recipe: run.Partial, config: TransformerConfig, callback: DistLoss
     return obstacle_in_config(config)
 
 
+def _refused_of_experts(config: TransformerConfig) -> list[str]:
+    refused = refused_settings(config)
+    options = moe_options(config)
+    try:
+        if options.get("exact_balance"):
+            check_exact_balance(config, options["balance_over_dp"])
+    except ValueError as error:
+        refused.append(str(error))
+    return refused
+
+
 def of_stock_recipe(name: str, words: Sequence[str]) -> Job:
     """``words`` are overrides, as ``nemo llm pretrain`` takes them, and sizes that replace the recipe's."""
     pairs = [word.partition("=") for word in words]
@@ -125,6 +137,12 @@ def of_stock_recipe(name: str, words: Sequence[str]) -> Job:
         if config.context_parallel_size > 1:
             refused.append("context_parallel_size above 1: the model would pool one rank's slice of a sequence")
         return Job(None, refused=refused)
+    if isinstance(loss, BertLoss) and loss.add_sop_loss and not (config.bert_binary_head and config.add_pooler):
+        refused.append("add_sop_loss: it needs a model with bert_binary_head and add_pooler")
+    of_experts = _refused_of_experts(config) if config.num_moe_experts else None
+    if getattr(getattr(config, "transformer_layer_spec", None), "func", None) is moe_layers:
+        refused += of_experts or ()
+        of_experts = None
     options = callback.head.options
     obstacle = _obstacle(recipe, config, callback)
     if (
@@ -165,6 +183,6 @@ def of_stock_recipe(name: str, words: Sequence[str]) -> Job:
         is_frozen="peft" in dir(recipe) and recipe.peft is not None,
         obstacle=obstacle,
         refused=refused,
-        refused_by_moe_layer=refused_settings(config) if config.num_moe_experts else None,
+        refused_by_moe_layer=of_experts,
         remarks=remarks,
     )

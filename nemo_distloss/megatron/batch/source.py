@@ -123,8 +123,13 @@ class UserSource(BatchSource):
         self._fields = fields
 
     def hold(self, data_iterator: Any, core: LanguageModule, groups: Groups, loop: Loop) -> Loader:
-        batch = MicroBatch.of(self.load(data_iterator, core, groups, loop))
-        return _back_on_the_host(with_cu_seqlens_argmin(batch))
+        batch = self.load(data_iterator, core, groups, loop)
+        if not isinstance(batch, Mapping):
+            raise TypeError(
+                "with global_aux_loss or exact_balance, get_batch must return a dict on every pipeline stage, "
+                f"got a {type(batch).__name__}"
+            )
+        return _back_on_the_host(with_cu_seqlens_argmin(MicroBatch(batch, groups, self._fields)))
 
     def load(self, data_iterator: Any, core: LanguageModule, groups: Groups, loop: Loop) -> Batch:
         with reading_for(core.config):

@@ -57,7 +57,7 @@ class AuxiliaryLosses:
         self.balance_group = groups.tp_dp_cp if balance_over_dp else groups.tp_cp
         is_repeated = is_mtp_layer and getattr(config, "mtp_use_repeated_layer", False)
         self.calls = config.mtp_num_layers if is_repeated else 1  # in each micro-batch
-        self.is_exact = exact_balance and bool(pooled_losses(config))
+        self.is_exact = exact_balance
         self.running = RunningLoad()
         #: Whoever drives the step sets this before it starts.
         self.step: StepLoad | None = None

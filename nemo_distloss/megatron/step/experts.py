@@ -26,9 +26,7 @@ UNREAD = ("attention_mask", "position_ids")
 
 
 def _layers(cores: Iterable[LanguageModule]) -> list[MegatronMoe]:
-    """Those that may take a loss over the step."""
-    ours = (module for core in cores for module in core.modules() if isinstance(module, MegatronMoe))
-    return [layer for layer in ours if layer.losses.over_the_step(is_replayed=True)]
+    return [module for core in cores for module in core.modules() if isinstance(module, MegatronMoe)]
 
 
 def _has_exact_layers(cores: Iterable[LanguageModule]) -> bool:
@@ -99,9 +97,10 @@ class ExpertCounter:
         self._core = core = cores[-1]
         self._layers: list[MegatronMoe] = []
         self._is_exact = False  # on any pipeline stage
-        if not (getattr(core.config, "num_moe_experts", None) and pooled_losses(core.config)):
+        if core is None or not pooled_losses(core.config):  # NeMo's multimodal models have no core that we know
             return
-        self._layers = kept_on(core, f"balanced layers of {len(cores)}", lambda: _layers(cores))
+        layers = kept_on(core, f"MoE layers of {len(cores)} stages", lambda: _layers(cores))
+        self._layers = [layer for layer in layers if layer.losses.over_the_step(is_replayed=True)]
         group = groups_of(self._model).pp
         if group is None or (inside_schedule and (core.config.virtual_pipeline_model_parallel_size or 1) > 1):
             self._is_exact = any(layer.losses.is_exact for layer in self._layers)
@@ -129,8 +128,8 @@ class ExpertCounter:
             count += 1
             if batch.get("routed_experts") is not None:
                 replayed.append(_replayed_load(batch, self._core))
-        ones = torch.ones((), device=torch.cuda.current_device())
-        sizes = all_reduce(torch.stack([ones * len(replayed), ones * count]), groups.dp)
+        ones = torch.ones((), dtype=torch.float64, device=torch.cuda.current_device())
+        sizes = all_reduce(torch.stack([ones * len(replayed), ones * count, ones * count**2]), groups.dp)
         rule = "either all of a step's micro-batches must have routed_experts, or none"
         check_values((sizes[0] == 0) | (sizes[0] == sizes[1]), rule, lambda: f"{sizes[0]:.0f} of {sizes[1]:.0f}")
 
@@ -142,8 +141,16 @@ class ExpertCounter:
         if self._is_exact and (not replayed or config.mtp_num_layers):  # MTP layers route for themselves
             is_one_call = sizes[1] == size_of(groups.dp) and not getattr(config, "mtp_use_repeated_layer", False)
             loads |= dict.fromkeys(others) if is_one_call else zip(others, _loads_ahead(others, run_ahead), strict=True)
+        if len(loads) < len(self._layers):
+            rule = (
+                "the running mean of global_aux_loss needs equally many micro-batches on all DP ranks. "
+                "Use exact_balance, or give forward_backward max_tokens"
+            )
+            check_values(
+                sizes[2] * size_of(groups.dp) == sizes[1] ** 2, rule, lambda: f"{count} of {sizes[1]:.0f} here"
+            )
         for layer in self._layers:
             layer.reset_global_aux_loss_tracker()  # in case an exception cut the last step short
             is_replayed = bool(replayed) and not layer.is_mtp_layer
-            step = StepLoad(loads.get(layer), is_replayed, count, sizes[1], count * layer.losses.calls)
+            step = StepLoad(loads.get(layer), is_replayed, count, sizes[1].float(), count * layer.losses.calls)
             layer.losses.step = step if layer in loads else None
