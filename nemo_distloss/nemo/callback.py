@@ -119,7 +119,7 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
             raise TypeError(f"DistLoss needs NeMo's MegatronStrategy, got {type(strategy).__name__}")
         check_step_settings(pl_module.config)
         own = getattr(pl_module, "training_loss_reduction", None)
-        if own is None or own is not self._reductions.get("training"):  # as it is in a trainer.test after trainer.fit
+        if own is None or own is not self._reductions.get("training"):  # after trainer.fit, the model has ours
             self._replace(own, pl_module)
         self._check_settings_agree("training", trainer, pl_module)
         modes = ["test"] if self.val_drop_last else ["test", "validation"]
@@ -132,10 +132,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
 
     def _replace(self, own: MegatronLossReduction | None, model: llm.GPTModel) -> None:
         training = self.reduction_for(own)
-        is_the_models = self._chosen is None
-        validation = (
-            self.reduction_for(model.validation_loss_reduction) if is_the_models else training
-        ).for_validation()
+        original = self.reduction_for(model.validation_loss_reduction) if self._chosen is None else training
+        validation = original.for_validation()
         self._reductions = {"training": training, "validation": validation, "test": validation}
         loss = training.objective.loss
         described = repr(loss) if dataclasses.is_dataclass(loss) else type(loss).__name__

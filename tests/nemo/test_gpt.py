@@ -133,7 +133,7 @@ def with_unmarked_loaders(callbacks):
 def test_a_loader_need_not_say_that_it_is_for_validation(megatron_ranks, callbacks, samples):
     results = megatron_ranks(1, with_unmarked_loaders, callbacks)
     assert results[0].logged["val_loss"] == pytest.approx(
-        token_mean(whole(results, "weights"), text_samples(samples)).item()
+        token_mean(whole(results, "weights"), text_samples(13)[:samples]).item()
     )
 
 
