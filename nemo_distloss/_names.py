@@ -18,7 +18,7 @@ def imported(path: str) -> Any:
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise ValueError(f"an import path must look like package.module.Name, got {path!r}")
     if os.getcwd() not in sys.path:  # a console script does not look there
-        sys.path.append(os.getcwd())
+        sys.path.insert(0, os.getcwd())
     owner = importlib.import_module(module)
     if not hasattr(owner, name):
         raise ValueError(f"{module} has no {name}; the nearest is {nearest(name, dir(owner))}")

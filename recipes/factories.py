@@ -15,7 +15,6 @@ import nemo_distloss.nemo  # isort: skip  (first, so that a missing NeMo is expl
 import fiddle as fdl
 import lightning.pytorch as pl
 import nemo_run as run
-import torch
 import yaml
 from megatron.core.transformer.spec_utils import ModuleSpec
 from nemo.collections import llm
@@ -30,13 +29,13 @@ from nemo_distloss.recipes import recipes
 from nemo_distloss.runs.build.assemble import assemble
 from nemo_distloss.runs.build.stock import MOCK_VOCABULARIES, stock_recipe
 from nemo_distloss.runs.config.compose import load
+from nemo_distloss.runs.config.defaults import runs_on_gpu
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.vocab.head.plan import HeadOptions
 
 
 def for_this_machine(recipe: run.Partial, config: Config) -> run.Partial:
-    accelerator = config.trainer.accelerator
-    if accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available()):
+    if runs_on_gpu(config.trainer):
         return recipe
     if config.trainer.distributed_optimizer:
         raise ValueError(

@@ -19,11 +19,15 @@ def balance_loss(probs: Tensor, chosen: Tensor, tokens: Tensor, k: int) -> Tenso
     return len(probs) * (probs * chosen).sum() / (k * tokens.clamp(min=1).square())
 
 
-def sums_by_expert(routing: Routing) -> Tensor:
+def choices_by_expert(routing: Routing) -> Tensor:
+    """``[E]``: the choices of this rank's real tokens, as the balance losses count them."""
+    return count_choices(routing.balanced, routing.probs.shape[1])[:-1]
+
+
+def sums_by_expert(routing: Routing, padding_mask: Tensor | None) -> Tensor:
     """``[2, E]``: over this rank's real tokens, each expert's sum of probabilities and its number of choices."""
-    num_experts = routing.probs.shape[1]
-    probs = torch.where(routing.balanced[:, :1] < num_experts, routing.probs, 0).sum(0)
-    return torch.stack([probs, count_choices(routing.balanced, num_experts)[:-1].to(probs.dtype)])
+    probs = routing.probs if padding_mask is None else torch.where(padding_mask.reshape(-1, 1), 0, routing.probs)
+    return torch.stack([probs.sum(0), choices_by_expert(routing).to(probs.dtype)])
 
 
 def auxiliary_losses(
@@ -34,7 +38,7 @@ def auxiliary_losses(
     squares = logits.logsumexp(1).square()
     if padding_mask is not None:
         squares = torch.where(padding_mask, 0, squares)
-    pooled = sum_over(torch.cat([sums_by_expert(routing).flatten(), squares.sum(0, keepdim=True)]), group)
+    pooled = sum_over(torch.cat([sums_by_expert(routing, padding_mask).flatten(), squares.sum(0, keepdim=True)]), group)
     probs, chosen = pooled[:-1].chunk(2)
     chosen = chosen.detach()
     tokens = chosen.sum() / k

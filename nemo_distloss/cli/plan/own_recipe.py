@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from nemo_distloss._environment import require_nemo
 from nemo_distloss.cli.plan.job import Job, Sizes, padded
 
@@ -13,6 +11,7 @@ def of_train(words: Sequence[str], file: str | None) -> Job:
     require_nemo()
     from nemo_distloss.recipes import recipes
     from nemo_distloss.runs.config.compose import load
+    from nemo_distloss.runs.config.defaults import runs_on_gpu
     from nemo_distloss.runs.config.preview import model_and_tokenizer
 
     config = load(recipes(), words, file)
@@ -22,8 +21,7 @@ def of_train(words: Sequence[str], file: str | None) -> Job:
         return Job(None)
     head = choice.head_options(config.loss)
     data = config.data
-    accelerator = config.trainer.accelerator
-    has_gpu = accelerator == "gpu" or (accelerator == "auto" and torch.cuda.is_available())
+    has_gpu = runs_on_gpu(config.trainer)
     vocab_size = settings.get("vocab_size") or tokenizer.vocab_size
     sequences = data.micro_batch_size * choice.loss.sequences_per_example
     sizes = Sizes(
@@ -41,7 +39,7 @@ def of_train(words: Sequence[str], file: str | None) -> Job:
     remarks = []
     if config.definition.varying_lengths:
         remarks.append("This is the most that a micro-batch can be. Shorter sequences and masked prompts cost less.")
-    if accelerator == "auto" and not has_gpu:
+    if config.trainer.accelerator == "auto" and not has_gpu:
         remarks.append("This machine has no GPU. To plan for one, set trainer.accelerator=gpu.")
     return Job(
         sizes,

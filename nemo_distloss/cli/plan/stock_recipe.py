@@ -145,11 +145,7 @@ def of_stock_recipe(name: str, words: Sequence[str]) -> Job:
         of_experts = None
     options = callback.head.options
     obstacle = _obstacle(recipe, config, callback)
-    if (
-        obstacle
-        and callback.fused_head
-        and (callback.fused_head is True or options.schedule != "auto" or options.chunk_size)
-    ):
+    if obstacle and callback.head.must_fuse:
         refused.append(f"fused_head=True, schedule and chunk_size: {obstacle}")
 
     data = _arguments(recipe.data)

@@ -56,6 +56,11 @@ class FusedHead:
     def skips_rows(self) -> bool:
         return bool(self.fused) and self.options.skip_ignored
 
+    @property
+    def must_fuse(self) -> bool:
+        """The user has asked for something that only the fused head gives."""
+        return self.fused is True or self.options.schedule != "auto" or self.options.chunk_size is not None
+
     def _says(self, topic: str, model: nn.Module) -> bool:
         """Each topic is said once, by the first rank of the last stage."""
         if topic in self._said:
@@ -76,10 +81,10 @@ class FusedHead:
             )
 
     def _decline(self, model: nn.Module, reason: str) -> None:
-        """Work from the logits, unless the user has asked for something that only the fused head gives."""
+        """Work from the logits, unless the head must fuse."""
         if self.fused != "auto":
             raise ValueError(f"fused_head=True is not possible here: {reason}")
-        if self.options.schedule != "auto" or self.options.chunk_size is not None:
+        if self.must_fuse:
             raise ValueError(f"schedule and chunk_size need the fused head, which is not possible here: {reason}")
         self.warn_once(model, f"The loss works from the logits, without the fused head: {reason}.")
 

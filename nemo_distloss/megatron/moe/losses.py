@@ -13,7 +13,7 @@ from nemo_distloss.distributed.groups import Groups, rank_in, size_of
 from nemo_distloss.megatron.moe.settings import loss_weights, pooled_losses
 from nemo_distloss.megatron.moe.step_load import RunningLoad, StepLoad
 from nemo_distloss.megatron.stacks.model import MODELS_TAKE_PADDING, RELEASE
-from nemo_distloss.moe.balance import balance_loss, sequence_balance, sums_by_expert
+from nemo_distloss.moe.balance import balance_loss, choices_by_expert, sequence_balance, sums_by_expert
 from nemo_distloss.moe.layer import MoeOutput
 from nemo_distloss.moe.router import Routing
 
@@ -144,13 +144,13 @@ class AuxiliaryLosses:
     def _with_running_mean(self, call: Call) -> Tensor:
         """Megatron's ``global_aux_loss``: this micro-batch's probabilities, and the mean choices of those so far."""
         k = self.config.moe_router_topk
-        probs, chosen = sum_over(sums_by_expert(call.routing), self.groups.tp_dp_cp)
+        probs, chosen = sum_over(sums_by_expert(call.routing, call.padding), self.groups.tp_dp_cp)
         chosen = chosen.detach()
         return balance_loss(probs, self.running.add(chosen), chosen.sum() / k, k)
 
     def load_of(self, call: Call) -> Tensor:
         """This rank's part of it."""
-        chosen = sums_by_expert(call.routing)[1].double()
+        chosen = choices_by_expert(call.routing).double()
         if self._counts_real_tokens(call.padding) or getattr(call.packed, "mean_sizes", None):
             tokens = chosen.sum() / self.config.moe_router_topk
         else:
@@ -166,11 +166,10 @@ class AuxiliaryLosses:
             )
         return self.step
 
-    def _parts_of_step(self, call: Call, z_loss: Tensor) -> tuple[dict[str, Tensor], Tensor | int]:
+    def _parts_of_step(self, step: StepLoad, call: Call, z_loss: Tensor) -> tuple[dict[str, Tensor], Tensor | int]:
         """Parts that add up to the step's losses over its micro-batches and DP, and the schedule's factor for them."""
-        step = self._step_of(call)
         k = self.config.moe_router_topk
-        probs, chosen = sum_over(sums_by_expert(call.routing), self.groups.tp_cp)
+        probs, chosen = sum_over(sums_by_expert(call.routing, call.padding), self.groups.tp_cp)
         load = all_reduce(self.load_of(call), self.groups.tp_dp_cp) if step.load is None else step.load
         load = load.to(probs.dtype)
         tokens = load[:-1].sum() / k
@@ -187,9 +186,10 @@ class AuxiliaryLosses:
         values = {"aux_loss": result.aux_loss, "z_loss": result.z_loss}
         scaled: dict[str, Tensor] = {}
         if names := self.over_the_step(call.is_replayed or (self.step is not None and self.step.is_replayed)):
-            parts, factor = self._parts_of_step(call, result.z_loss)
+            step = self._step_of(call)
+            parts, factor = self._parts_of_step(step, call, result.z_loss)
             scaled |= {name: factor * parts[name] for name in names}
-            values |= {name: self._step_of(call).all_micro_batches * parts[name] for name in names}
+            values |= {name: step.all_micro_batches * parts[name] for name in names}
         if names := [name for name in ("aux_loss", "z_loss") if name in weights and name not in scaled]:
             factor = self._pool_factor(call, self.balance_over_dp)
             scaled |= {name: factor * values[name] for name in names}

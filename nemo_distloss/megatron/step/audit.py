@@ -22,10 +22,10 @@ def unevenness(counts: Sequence[Tensor], group: ProcessGroup | None, divides_onc
     A mean of means weighs a token by one over its slice's count. ``weight_ratio`` is the largest weight over the
     smallest. ``effective_share`` is Kish's effective sample size, (sum w) ** 2 / sum (w ** 2), over the tokens.
     """
+    if divides_once:
+        return dict.fromkeys(_METRICS, counts[0].new_ones((), dtype=torch.float64))
     tokens = all_gather(torch.stack(list(counts)).detach().double().flatten(), group)
     has_tokens = tokens > 0
-    if divides_once:
-        return dict.fromkeys(_METRICS, tokens.new_ones(()))
     ratio = tokens.max() / torch.where(has_tokens, tokens, torch.inf).min()
     share = has_tokens.sum().square() / (torch.where(has_tokens, 1 / tokens, 0).sum() * tokens.sum())
     return {name: torch.where(has_tokens.any(), value, 1) for name, value in zip(_METRICS, (ratio, share), strict=True)}

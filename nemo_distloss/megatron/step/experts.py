@@ -29,21 +29,16 @@ def _layers(cores: Iterable[LanguageModule]) -> list[MegatronMoe]:
     return [module for core in cores for module in core.modules() if isinstance(module, MegatronMoe)]
 
 
-def _has_exact_layers(cores: Iterable[LanguageModule]) -> bool:
-    return any(layer.losses.is_exact for layer in _layers(cores))
+def _asked_of_all_stages(has_exact_layers: bool, group: ProcessGroup) -> bool:
+    return bool(all_reduce(torch.tensor(int(has_exact_layers), device=torch.cuda.current_device()), group))
 
 
-def _asked_of_all_stages(cores: Sequence[LanguageModule], group: ProcessGroup) -> bool:
-    ours = torch.tensor(int(_has_exact_layers(cores)), device=torch.cuda.current_device())
-    return bool(all_reduce(ours, group))
-
-
-def _told_by_the_stage_before(core: LanguageModule, group: ProcessGroup) -> bool:
+def _told_by_the_stage_before(core: LanguageModule, has_exact_layers: bool, group: ProcessGroup) -> bool:
     """Inside the schedule, stages cannot meet in a collective. Each leaves its answer before it sends its output."""
     store = group.get_group_store()
     before, ours = (f"nemo_distloss/stage {rank_in(group) + offset} has exact_balance" for offset in (-1, 0))
-    is_exact = _has_exact_layers([core]) if core.pre_process else store.get(before) == b"True"
-    if not is_exact and _has_exact_layers([core]):
+    is_exact = has_exact_layers if core.pre_process else store.get(before) == b"True"
+    if has_exact_layers and not is_exact:
         raise ValueError(
             "under ForwardStep, exact_balance needs an MoE layer on the first pipeline stage, which otherwise does "
             "not know to run ahead. Give that stage more layers, or use forward_backward."
@@ -101,13 +96,16 @@ class ExpertCounter:
             return
         layers = kept_on(core, f"MoE layers of {len(cores)} stages", lambda: _layers(cores))
         self._layers = [layer for layer in layers if layer.losses.over_the_step(is_replayed=True)]
+        ours = any(layer.losses.is_exact for layer in layers)
         group = groups_of(self._model).pp
         if group is None or (inside_schedule and (core.config.virtual_pipeline_model_parallel_size or 1) > 1):
-            self._is_exact = any(layer.losses.is_exact for layer in self._layers)
+            self._is_exact = ours
         elif inside_schedule:
-            self._is_exact = kept_on(core, "told of exact_balance", lambda: _told_by_the_stage_before(core, group))
+            self._is_exact = kept_on(
+                core, "told of exact_balance", lambda: _told_by_the_stage_before(core, ours, group)
+            )
         else:
-            self._is_exact = kept_on(core, "asked of exact_balance", lambda: _asked_of_all_stages(cores, group))
+            self._is_exact = kept_on(core, "asked of exact_balance", lambda: _asked_of_all_stages(ours, group))
 
     @property
     def is_needed(self) -> bool:
@@ -129,9 +127,10 @@ class ExpertCounter:
             if batch.get("routed_experts") is not None:
                 replayed.append(_replayed_load(batch, self._core))
         ones = torch.ones((), dtype=torch.float64, device=torch.cuda.current_device())
-        sizes = all_reduce(torch.stack([ones * len(replayed), ones * count, ones * count**2]), groups.dp)
+        ours = torch.stack([ones * len(replayed), ones * count, ones * count**2])
+        replaying, total, squares = all_reduce(ours, groups.dp)
         rule = "either all of a step's micro-batches must have routed_experts, or none"
-        check_values((sizes[0] == 0) | (sizes[0] == sizes[1]), rule, lambda: f"{sizes[0]:.0f} of {sizes[1]:.0f}")
+        check_values((replaying == 0) | (replaying == total), rule, lambda: f"{replaying:.0f} of {total:.0f}")
 
         loads: dict[MegatronMoe, Tensor | None] = {}
         if replayed:
@@ -139,18 +138,16 @@ class ExpertCounter:
             loads = {layer: table[layer.layer_number - 1] for layer in self._layers if not layer.is_mtp_layer}
         others = [layer for layer in self._layers if layer.losses.is_exact and layer not in loads]
         if self._is_exact and (not replayed or config.mtp_num_layers):  # MTP layers route for themselves
-            is_one_call = sizes[1] == size_of(groups.dp) and not getattr(config, "mtp_use_repeated_layer", False)
+            is_one_call = total == size_of(groups.dp) and not getattr(config, "mtp_use_repeated_layer", False)
             loads |= dict.fromkeys(others) if is_one_call else zip(others, _loads_ahead(others, run_ahead), strict=True)
         if len(loads) < len(self._layers):
             rule = (
                 "the running mean of global_aux_loss needs equally many micro-batches on all DP ranks. "
                 "Use exact_balance, or give forward_backward max_tokens"
             )
-            check_values(
-                sizes[2] * size_of(groups.dp) == sizes[1] ** 2, rule, lambda: f"{count} of {sizes[1]:.0f} here"
-            )
+            check_values(squares * size_of(groups.dp) == total**2, rule, lambda: f"{count} of {total:.0f} here")
         for layer in self._layers:
             layer.reset_global_aux_loss_tracker()  # in case an exception cut the last step short
             is_replayed = bool(replayed) and not layer.is_mtp_layer
-            step = StepLoad(loads.get(layer), is_replayed, count, sizes[1].float(), count * layer.losses.calls)
+            step = StepLoad(loads.get(layer), is_replayed, count, total.float(), count * layer.losses.calls)
             layer.losses.step = step if layer in loads else None

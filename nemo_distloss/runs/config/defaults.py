@@ -102,3 +102,8 @@ def fit_defaults(config: Config, given: Collection[str]) -> None:
         config.trainer.max_steps = None
     if config.data.validation_path is not None and "data.validation_fraction" not in given:
         config.data.validation_fraction = 0.0
+
+
+def runs_on_gpu(trainer: Trainer) -> bool:
+    """``auto`` means a GPU if this machine has one."""
+    return trainer.accelerator == "gpu" or (trainer.accelerator == "auto" and torch.cuda.is_available())
