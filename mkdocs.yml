@@ -13,6 +13,8 @@ nav:
       - docs/choosing.md
       - docs/losses.md
       - docs/post-training.md
+      - docs/pretrained.md
+      - docs/other-trainers.md
       - docs/stacks.md
       - docs/ops.md
       - docs/moe.md

@@ -38,7 +38,7 @@ def train():
     print(f"teacher: held-out loss {held_out_loss(teacher):.2f}")
 
     student = tiny_gpt(hidden_size=32)
-    loss = DistillationLoss(teacher_weight=teacher.output_layer.weight, teacher_is_split=True)
+    loss = DistillationLoss(teacher_weight=teacher)
     optimizer = torch.optim.Adam(student.parameters(), 1e-2)
     for step in range(STEPS + 1):
         batch = counting()

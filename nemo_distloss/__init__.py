@@ -57,6 +57,7 @@ _NEMO_NAMES = (
     "HardNegativeRankingLoss",
     "MaskedTokenLossReduction",
     "PolicyLossReduction",
+    "RewardLossReduction",
 )
 
 

@@ -24,17 +24,33 @@ def check_values(ok: Tensor, rule: str, found: Callable[[], object]) -> None:
         raise ValueError(f"{rule}, got {found()}")
 
 
+def is_dtensor(value: object) -> bool:
+    """Without importing ``torch.distributed.tensor``, which is slow."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
+def _check_local(name: str, tensor: Tensor) -> None:
+    if is_dtensor(tensor):
+        raise TypeError(
+            f"{name} must be a plain tensor here, got a DTensor: pass its full_tensor(). Only logits and a head's "
+            "weight may be one, and with such a weight its bias and the hidden states."
+        )
+
+
 def check_float(name: str, tensor: Tensor) -> None:
+    _check_local(name, tensor)
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be an fp16, bf16, fp32 or fp64 tensor, got {_kind(tensor)}")
 
 
 def check_integer(name: str, tensor: Tensor) -> None:
+    _check_local(name, tensor)
     if not isinstance(tensor, Tensor) or tensor.dtype not in INTEGER_DTYPES:
         raise TypeError(f"{name} must be an integer tensor, got {_kind(tensor)}")
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    _check_local(name, tensor)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {_kind(tensor)}")
     if tuple(tensor.shape) != tuple(shape):

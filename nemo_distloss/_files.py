@@ -33,6 +33,12 @@ def check_room(folder: Path) -> None:
         os.fsync(probe.fileno())
 
 
+def check_unused(folder: Path) -> None:
+    """It may hold what a write that was cut short has left."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / PARTIAL).is_dir():
+        raise ValueError(f"{folder} is not empty")
+
+
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """A folder to fill, whose content becomes that of ``folder`` if the block succeeds.

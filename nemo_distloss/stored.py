@@ -16,17 +16,19 @@ _NAMES_BY_HOME = {
     "cpu.mock": "MockTriplets",
     "cpu.strategy": "CpuStrategy",
     "data.indexed": "IndexedData",
-    "data.module": "BertData PreferenceData SupervisedData TextData Tokenizer TripletData",
-    "losses": "BertLoss BlendLoss DistillationLoss MaskedTokenLoss PolicyLoss PreferenceLoss RankingLoss",
+    "data.module": "BertData PreferenceData RewardData SupervisedData TextData Tokenizer TripletData",
+    "losses": "BertLoss BlendLoss DistillationLoss MaskedTokenLoss PolicyLoss PreferenceLoss RankingLoss RewardLoss",
     "megatron.batch": "gpt_forward",
     "megatron.moe": "MegatronMoe",
-    "models.layers.encoder": "EncoderConfig EncoderModel encoder_forward",
+    "models.layers.encoder": "EncoderConfig EncoderModel encoder_block encoder_forward",
     "models.layers.local": "Attention Norm",
     "models.layers.lora": "LoRA LoraModel",
-    "models.layers.specs": "encoder_block gpt_block gpt_layers moe_layers",
+    "models.layers.reward": "LoraRewardModel RewardModel",
+    "models.layers.specs": "gpt_block gpt_layers moe_layers",
     "nemo": """
         BERTInBatchExclusiveHardNegativesRankingLoss BERTLossReduction DPOLossReduction DistLoss DistLossAudit
         DistillationLossReduction HardNegativeRankingLoss LossReduction MaskedTokenLossReduction PolicyLossReduction
+        RewardLossReduction
     """,
     "nemo.step": "data_step",
     "runs.callbacks.folder": "RunFolder",
@@ -38,6 +40,7 @@ _NAMES_BY_HOME = {
     "runs.callbacks.saving": "Checkpoints",
     "runs.callbacks.schedule": "Stretch",
     "runs.callbacks.seeding": "Seeding",
+    "runs.callbacks.teacher": "Teacher",
 }
 HOMES = {name: f"nemo_distloss.{home}" for home, names in _NAMES_BY_HOME.items() for name in names.split()}
 

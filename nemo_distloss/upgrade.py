@@ -62,8 +62,9 @@ def upgrade(record: dict[str, Any]) -> dict[str, Any]:
         "tokenizer_files": [],
         "first_tokens": record["data"].get("content"),
     }
+    of_model = dict.fromkeys(("lora", "embedder", "teacher")) | {"shared_expert_gate": False, "reward": False}
     changed = {
-        "model": {"lora": None, "embedder": None, "shared_expert_gate": False} | record["model"],
+        "model": of_model | record["model"],
         "loss": {"pool": "micro_batch"} | record["loss"],
         "kept_defaults": _kept_defaults(record),
     }

@@ -51,7 +51,7 @@ def keys(prefix, values):
 
 
 def surface():
-    for suffix in ("", ".losses", ".moe", ".rl", ".megatron", ".nemo", ".cpu"):
+    for suffix in ("", ".losses", ".moe", ".rl", ".megatron", ".models", ".nemo", ".cpu"):
         module = importlib.import_module(f"nemo_distloss{suffix}")
         for name in module.__all__:
             member = getattr(module, name)

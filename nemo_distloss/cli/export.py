@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_distloss import _console
 from nemo_distloss._environment import import_megatron, require_nemo
-from nemo_distloss._files import PARTIAL, whole_folder
+from nemo_distloss._files import check_unused, whole_folder
 from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_and_checkpoint
@@ -29,9 +29,7 @@ def run(options: Namespace) -> int:
     if options.adapter and not record["model"]["lora"]:
         raise ValueError(f"--adapter is for a run with model.lora, and {source} has trained all its weights")
     folder = Path(options.folder)
-    was_cut_short = (folder / PARTIAL).is_dir()
-    if folder.exists() and any(folder.iterdir()) and not was_cut_short:
-        raise ValueError(f"{folder} is not empty")
+    check_unused(folder)
     require_nemo()
     entries = check_index(checkpoint / "weights", options.trust_checkpoint)
     check_entries(
@@ -54,6 +52,7 @@ def run(options: Namespace) -> int:
         origin.target(settings)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{source / files.RECORD} is damaged: {type(error).__name__}: {error}") from None
+    origin.stop_tokens = origin.stop_tokens or [tokenizer.eos_token_id]  # earlier releases did not record the usual end
     if options.adapter:
         named = _hub_source(record) if is_as_its_source(settings, origin) else None
         base = named or str(folder.resolve() / BASE)

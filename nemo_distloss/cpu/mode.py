@@ -1,5 +1,6 @@
 """Makes torch answer Megatron's and NeMo's requests for CUDA with the CPU. None of their functions is replaced."""
 
+import logging
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -129,6 +130,8 @@ def enable() -> None:
     if _mode:
         return
     torch.compiler.set_stance("force_eager")  # Megatron compiles small functions, and the mode upsets the tracer
+    # Megatron would warn at each use of its GPU generator, which here is the CPU's.
+    logging.getLogger("megatron.core.tensor_parallel.random").addFilter(lambda line: "CPU RNG" not in str(line.msg))
     _patch_tensor()
     _patch_cuda()
     _patch_distributed()

@@ -19,7 +19,7 @@ from nemo_distloss._storable import storable
 from nemo_distloss.data.epochs import set_steps
 from nemo_distloss.data.samples.base import Samples
 from nemo_distloss.data.samples.corpus import BertSamples, TextSamples
-from nemo_distloss.data.samples.preference import PreferenceSamples
+from nemo_distloss.data.samples.preference import PreferenceSamples, RewardSamples
 from nemo_distloss.data.samples.supervised import SupervisedSamples
 from nemo_distloss.data.samples.triplets import TripletSamples
 from nemo_distloss.data.tokens.tokenizer import TextTokenizer
@@ -142,12 +142,17 @@ class BertData(BertSamples, DataModule):
 
 @storable
 class SupervisedData(SupervisedSamples, DataModule):
-    """The data module of ``sft``."""
+    """The data module of ``sft`` and ``distill``."""
 
 
 @storable
 class PreferenceData(PreferenceSamples, DataModule):
     """The data module of ``dpo``."""
+
+
+@storable
+class RewardData(RewardSamples, DataModule):
+    """The data module of ``reward``."""
 
 
 @storable

@@ -8,6 +8,7 @@ from nemo_distloss.losses.policy.loss import PolicyLoss
 from nemo_distloss.losses.preference.formulas import preference_losses
 from nemo_distloss.losses.preference.histogram import ScoreHistogram
 from nemo_distloss.losses.preference.loss import PreferenceLoss
+from nemo_distloss.losses.preference.reward import RewardLoss
 from nemo_distloss.losses.ranking.formulas import hard_negative_losses, in_batch_losses
 from nemo_distloss.losses.ranking.loss import RankingLoss
 from nemo_distloss.losses.sequences import sequence_sums
@@ -26,6 +27,7 @@ __all__ = [
     "PolicyLoss",
     "PreferenceLoss",
     "RankingLoss",
+    "RewardLoss",
     "ScoreHistogram",
     "average_losses_across_data_parallel_group",
     "hard_negative_losses",

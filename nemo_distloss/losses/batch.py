@@ -11,7 +11,7 @@ from nemo_distloss._checks import check_choice
 from nemo_distloss.distributed.groups import Groups
 
 Batch: TypeAlias = Mapping[str, Any]
-Layout: TypeAlias = Literal["token", "sequence", "token_or_sequence", "batch"]
+Layout: TypeAlias = Literal["token", "sequence", "token_or_sequence", "token_or_sum", "batch"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Field:
         per: ``"token"`` is ``[rows, positions, ...]``, of which a CP rank gets its slice. ``"sequence"`` runs over
             the sequences or examples, and ``"batch"`` is anything else; every CP rank gets those whole.
             ``"token_or_sequence"`` is one number for each token, or one for each row or packed sequence.
+            ``"token_or_sum"`` is one number for each token, or their sum for each sequence.
         padding: Its value at padded positions, and in the filler that completes the last validation batch.
     """
 
@@ -30,6 +31,11 @@ class Field:
 
     def __post_init__(self) -> None:
         check_choice("per", self.per, get_args(Layout))
+
+    @property
+    def may_be_per_token(self) -> bool:
+        """Unless ``per`` is ``"token"``, the tensor's shape decides."""
+        return self.per.startswith("token")
 
 
 #: What models read, and what every loss may.

@@ -4,20 +4,19 @@ import os
 from dataclasses import KW_ONLY, dataclass, field
 from typing import ClassVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_distloss._checks import check_choice, check_float, check_positive, check_range, check_shape
 from nemo_distloss._storable import storable
 from nemo_distloss.losses.averaging import Average, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
 from nemo_distloss.losses.loss import HeadUse, Loss, check_mtp_weight
+from nemo_distloss.losses.teacher_head import Resplit, checked_weight, last_stage, part_of_whole, read_weight, weight_of
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.head.fused import FusedLogits
 from nemo_distloss.vocab.head.plan import HeadOptions
 from nemo_distloss.vocab.ops.divergence import Divergence
-from nemo_distloss.vocab.ops.teacher import check_whole_vocabulary
 
 _TEACHERS = ("teacher_hidden", "teacher_logits", "teacher_ids")
 
@@ -41,6 +40,7 @@ class DistillationLoss(Loss):
         divergence_weight: For Hinton's scaling, make it the square of the temperature.
         average: As in ``PolicyLoss``. So is ``constant_length``.
         teacher_weight: The weight of the teacher's output layer, or the path of a file that ``torch.save`` wrote it to.
+            Or the Megatron teacher itself, tied or not, which also says how it is split, padded and capped.
         teacher_softcap: The cap that this layer puts on its logits, as Gemma 2's does.
         teacher_is_split: ``teacher_weight`` or ``teacher_logits`` is this TP rank's part, and not the whole vocabulary.
             The size cannot tell, because another vocabulary may be as large as a part of this one.
@@ -55,7 +55,7 @@ class DistillationLoss(Loss):
     cross_entropy_weight: float = 0.0
     average: str = "token"
     constant_length: float | None = None
-    teacher_weight: Tensor | str | None = field(default=None, repr=False)
+    teacher_weight: Tensor | str | nn.Module | None = field(default=None, repr=False)
     teacher_softcap: float | None = None
     teacher_is_split: bool = False
     mtp_weight: float | None = 0.0
@@ -78,9 +78,23 @@ class DistillationLoss(Loss):
             check_positive("teacher_softcap", self.teacher_softcap)
             if self.teacher_weight is None:
                 raise ValueError("teacher_softcap has no effect without a teacher_weight")
-        if self.teacher_weight is not None and not isinstance(self.teacher_weight, str | os.PathLike):
-            _check_weight(self.teacher_weight)
+        self._check_teacher_weight()
         self._loaded: Tensor | None = None  # this rank's part of a file
+        self._resplits: dict[tuple[int, int, int], Resplit] = {}
+
+    def _check_teacher_weight(self) -> None:
+        weight = self.teacher_weight
+        if isinstance(weight, Tensor):
+            checked_weight(weight)
+        elif isinstance(weight, str | os.PathLike):
+            read_weight(weight)
+        elif weight is not None:
+            last_stage(weight)
+        elif self.teacher_is_split and "teacher_weight" in self._made_with[1]:
+            raise ValueError(
+                "teacher_weight is None, as the output_layer.weight of a tied Megatron model is. "
+                "Give the model itself, or leave teacher_weight out for a teacher's logits."
+            )
 
     def _average(self) -> Average:
         return Average(self.average, self.constant_length)
@@ -105,19 +119,27 @@ class DistillationLoss(Loss):
         return found[0]
 
     def _this_ranks_part(self, values: Tensor, dim: int, shard: Shard) -> Tensor:
-        if self.teacher_is_split:
-            return values
-        check_whole_vocabulary(shard, values.shape[dim])
-        return values.narrow(dim, min(shard.start, values.shape[dim]), shard.valid)
+        return self._resplit(values, dim, shard) if self.teacher_is_split else part_of_whole(values, dim, shard)
 
-    def _weight_for(self, student: Head) -> Tensor:
-        if isinstance(self.teacher_weight, Tensor):
-            return self._this_ranks_part(self.teacher_weight, 0, student.shard).to(student.device)
-        if self._loaded is None:
-            whole = torch.load(str(self.teacher_weight), map_location="cpu", mmap=True, weights_only=True)
-            _check_weight(whole)
-            self._loaded = self._this_ranks_part(whole, 0, student.shard).to(student.device, copy=True)
-        return self._loaded
+    def _resplit(self, values: Tensor, dim: int, shard: Shard, real_size: int | None = None) -> Tensor:
+        sizes = values.shape[dim], shard.width, shard.size
+        if sizes not in self._resplits:
+            self._resplits[sizes] = Resplit(values.shape[dim], shard, real_size)
+        return self._resplits[sizes](values, dim, shard)
+
+    def _output_layer(self, student: Head) -> tuple[Tensor, float | None]:
+        """The teacher's weight for this rank's columns, and its cap."""
+        given = self.teacher_weight
+        assert given is not None
+        if isinstance(given, Tensor):
+            return self._this_ranks_part(given, 0, student.shard).to(student.device), self.teacher_softcap
+        if isinstance(given, str | os.PathLike):
+            if self._loaded is None:
+                self._loaded = self._this_ranks_part(read_weight(given), 0, student.shard).to(student.device, copy=True)
+            return self._loaded, self.teacher_softcap
+        stage = last_stage(given)
+        weight = self._resplit(weight_of(stage), 0, student.shard, getattr(stage.config, "vocab_size", None))
+        return weight, self.teacher_softcap or getattr(stage.config, "final_logit_softcapping", None) or None
 
     def _teacher(self, batch: Batch, student: Head) -> Head | tuple[Tensor, Tensor]:
         form = self._form(batch)
@@ -131,9 +153,8 @@ class DistillationLoss(Loss):
         vocab = Vocab(None, student.shard.group)
         if form == "teacher_logits":
             return Head.from_logits(self._this_ranks_part(values, -1, student.shard), vocab=vocab)
-        weight = self._weight_for(student)
+        weight, softcap = self._output_layer(student)
         hidden = values.to(weight.dtype)
-        softcap = self.teacher_softcap
         return Head(FusedLogits(hidden, weight, None, vocab, HeadOptions(), softcap=softcap, name_prefix="teacher_"))
 
     def terms(self, batch: Batch, output: Head) -> dict[str, Tensor]:
@@ -156,9 +177,3 @@ class DistillationLoss(Loss):
 
     def weight(self, term: str) -> float:
         return float(term == "distillation_loss")
-
-
-def _check_weight(weight: Tensor) -> None:
-    check_float("teacher_weight", weight)
-    if weight.dim() != 2:
-        raise ValueError(f"teacher_weight must have shape (vocabulary, H), got {tuple(weight.shape)}")

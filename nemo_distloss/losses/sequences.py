@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nemo_distloss.distributed.collectives import scale_grad
+from nemo_distloss.distributed.collectives import all_gather, scale_grad
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import (
     checked_cu_seqlens,
@@ -103,3 +103,16 @@ def at_each_token(batch: Batch, key: str, like: Tensor) -> Tensor:
         f"{key} must have shape ({sequences},), for each sequence, or {(len(like), like.shape[1] * ranks)}, "
         f"for each token, got {tuple(values.shape)}"
     )
+
+
+def last_tokens(mask: Tensor, batch: Batch) -> Tensor:
+    """True at the last token of each whole sequence that ``mask`` has, on the one CP rank that holds it."""
+    batch = MicroBatch.of(batch)
+    group = batch.groups.cp
+    rows, length = mask.shape
+    places = torch.where(mask, positions_held(batch, rows, length * size_of(group), mask.device), -1).double()
+    if (offsets := _offsets(mask, batch)) is None:
+        last = places.amax(1)
+    else:
+        last = torch.segment_reduce(places[0], "max", offsets=offsets.to(mask.device), unsafe=True, initial=-1)
+    return mask & (places == per_token(all_gather(last[None], group).amax(0), mask, batch))

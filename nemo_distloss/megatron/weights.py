@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
@@ -51,21 +52,23 @@ def fill(model: MegatronModule, whole: Callable[[Piece], Tensor | None]) -> None
         piece.data[len(part) :].zero_()
 
 
+def drawn(piece: Piece, config: TransformerConfig, seed: int, rows: int) -> Tensor:
+    """A matrix whole, from its name and the seed. Megatron's own draws depend on TP and PP."""
+    device = piece.data.device
+    is_output = piece.key.endswith(("proj.weight", "fc2.weight"))
+    method = config.output_layer_init_method if is_output else config.init_method
+    tensor = torch.empty(rows, *piece.shape[1:], device=device)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(zlib.crc32(f"{seed} {piece.key} {piece.place}".encode()))
+        method(tensor)
+    return tensor
+
+
 def initialise(model: MegatronModule, seed: int, vocab_size: int) -> None:
-    """Draw every matrix whole, from its name and the seed. Megatron's own draws depend on TP and PP."""
-    config = model.config
+    """Draw every matrix, alike at every layout. Norms and biases start constant."""
 
     def draw(piece: Piece) -> Tensor | None:
-        if len(piece.shape) < 2:  # norms and biases start constant
-            return None
-        device = piece.data.device
-        method = (
-            config.output_layer_init_method if piece.key.endswith(("proj.weight", "fc2.weight")) else config.init_method
-        )
-        tensor = torch.empty(vocab_size if piece.by_vocabulary else piece.shape[0], *piece.shape[1:], device=device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(zlib.crc32(f"{seed} {piece.key} {piece.place}".encode()))
-            method(tensor)
-        return tensor
+        rows = min(vocab_size, piece.shape[0]) if piece.by_vocabulary else piece.shape[0]
+        return drawn(piece, model.config, seed, rows) if len(piece.shape) >= 2 else None
 
     fill(model, draw)

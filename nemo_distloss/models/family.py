@@ -1,7 +1,7 @@
 """The record of a family of models: how its settings and weights correspond between transformers and Megatron."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from nemo_distloss.models.translations import LLAMA3_SCALING, Settings, Translat
 
 EMBEDDING = "embedding.word_embeddings.weight"
 HEAD = "output_layer.weight"
+SCORE = "score.weight"  # which a reward model has in place of the head
 
 
 class Link(NamedTuple):
@@ -73,6 +74,16 @@ class Family:
     unused: tuple[str, ...] = ()  # the prefixes of a source's weights that are left out, of its export too
     exported_if: Settings = field(default_factory=dict)  # what a run's config must say, beyond ``fixed``
     extra_files: Callable[[Settings, int], dict[str, object]] | None = None  # JSON, given the length in use
+
+    @property
+    def is_reward_model(self) -> bool:
+        return SCORE in self.weights
+
+    def as_reward_model(self) -> "Family":
+        """The same decoder, as transformers has it with one score in place of the logits."""
+        model_class = self.model_class.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+        weights = {key: link for key, link in self.weights.items() if key != HEAD} | {SCORE: Link((SCORE,))}
+        return replace(self, model_class=f"{model_class}ForSequenceClassification", weights=weights)
 
     def links(self, settings: Settings) -> Iterator[tuple[str, tuple[int, ...], Link]]:
         """Every weight's key and index in a Megatron checkpoint, and its link."""

@@ -20,11 +20,14 @@ LLAMA3_SCALING = {
     "old_context_len": "original_max_position_embeddings",
 }
 _SCALINGS = {"default": {}, "linear": {"seq_len_interpolation_factor": "factor"}, "llama3": LLAMA3_SCALING}
+_ALL_ROTATED = "partial_rotary_factor", 1.0
 
 
 def _read_scaling(config: Any) -> dict[str, Any]:
     scaling = dict(getattr(config, "rope_scaling", None) or {})
     kind = scaling.pop("rope_type", scaling.pop("type", "default"))
+    if not hasattr(config, "rope_theta"):  # transformers 5 has it among these, and the share of rotated columns too
+        scaling = {key: value for key, value in scaling.items() if key != "rope_theta" and (key, value) != _ALL_ROTATED}
     names = _SCALINGS.get(kind)
     if names is None or set(scaling) != set(names.values()):
         spelling = "rope_parameters" if getattr(config, "rope_parameters", None) else "rope_scaling"

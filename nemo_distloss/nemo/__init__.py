@@ -17,6 +17,7 @@ from nemo_distloss.nemo.reductions import (  # noqa: E402
     LossReduction,
     MaskedTokenLossReduction,
     PolicyLossReduction,
+    RewardLossReduction,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "LossReduction",
     "MaskedTokenLossReduction",
     "PolicyLossReduction",
+    "RewardLossReduction",
 ]

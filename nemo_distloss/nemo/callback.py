@@ -158,6 +158,11 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         """The ``Loss`` that is trained on, once the trainer has set this callback up."""
         return self._reductions["training"].objective.loss
 
+    @property
+    def formulas(self) -> list[Loss]:
+        """That one, and its copies for the other stages."""
+        return [reduction.objective.loss for reduction in self._reductions.values()]
+
     def vocabulary_of(self, chunk: llm.GPTModel, model: llm.GPTModel) -> int | None:
         """Settle the real vocabulary of one of the model's virtual stages."""
         return settle_vocabulary(language_model(chunk), self.vocab_size or real_vocabulary(model))

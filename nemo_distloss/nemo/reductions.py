@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from nemo_distloss.losses import (
     PolicyLoss,
     PreferenceLoss,
     RankingLoss,
+    RewardLoss,
 )
 from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.megatron.stacks.instances import kept_on
@@ -42,9 +44,10 @@ class Reduction(megatron_parallel.MegatronLossReduction, io.IOMixin):
 
     def __init__(self, loss: Loss, validation_step: bool, val_drop_last: bool) -> None:
         super().__init__()
-        if isinstance(loss, DistillationLoss) and isinstance(loss.teacher_weight, Tensor):
+        if isinstance(loss, DistillationLoss) and not isinstance(loss.teacher_weight, str | os.PathLike | None):
             raise TypeError(
-                "under NeMo, teacher_weight must be the path of a file that torch.save wrote, got a tensor. "
+                "under NeMo, teacher_weight must be the path of a file that torch.save wrote, "
+                f"got a {type(loss.teacher_weight).__name__.lower()}. "
                 "Every checkpoint stores the loss's arguments, and NeMo cannot store a tensor among them."
             )
         self.objective = _Objective(loss)
@@ -163,6 +166,15 @@ class DPOLossReduction(Reduction):
     @with_options_of(PreferenceLoss)
     def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
         super().__init__(PreferenceLoss(**options), validation_step, val_drop_last)
+
+
+@storable
+class RewardLossReduction(Reduction):
+    """A reward model's loss; the keyword arguments and the batch are those of ``losses.RewardLoss``."""
+
+    @with_options_of(RewardLoss)
+    def __init__(self, validation_step: bool = False, val_drop_last: bool = True, **options: Any) -> None:
+        super().__init__(RewardLoss(**options), validation_step, val_drop_last)
 
 
 @storable

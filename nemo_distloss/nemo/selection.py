@@ -18,6 +18,8 @@ from nemo_distloss.nemo.reductions import LossReduction, Reduction, as_config
 NAMED: dict[str, tuple[type[Reduction], str]] = {
     "masked_token": (ours.MaskedTokenLossReduction, "a language model"),
     "dpo": (ours.DPOLossReduction, "a language model"),
+    "distillation": (ours.DistillationLossReduction, "a language model"),
+    "reward": (ours.RewardLossReduction, "a reward model"),
     "bert": (ours.BERTLossReduction, "a BERT"),
     "hard_negative": (ours.HardNegativeRankingLoss, "an embedding model"),
     "in_batch": (ours.BERTInBatchExclusiveHardNegativesRankingLoss, "an embedding model"),
@@ -53,7 +55,7 @@ def _check_options(options: Mapping[str, Any], known: Mapping[str, inspect.Param
 
 def check_options_exist(options: Mapping[str, Any]) -> None:
     """Before the model, and so the loss, is known."""
-    kinds = (*(kind for kind, _ in NAMED.values()), ours.PolicyLossReduction, ours.DistillationLossReduction)
+    kinds = (*(kind for kind, _ in NAMED.values()), ours.PolicyLossReduction)
     _check_options(options, {name: each for kind in kinds for name, each in _options_of(kind).items()}, "DistLoss")
 
 

@@ -31,7 +31,8 @@ def calculate_log_probs_and_entropy(
             from a masked copy of the logits. The entropy stays that of the whole vocabulary.
     """
     check_count("chunk_size", chunk_size, minimum=-1)
-    vocab = Vocab(None, tp_group)
+    # slime wraps each group, and unwraps it only in the collectives that it knows.
+    vocab = Vocab(None, getattr(tp_group, "group", tp_group))
     head = Head(Logits(logits, vocab))
     if len(head.shape) != 1:
         raise ValueError(f"logits must have shape (tokens, columns on this rank), got {tuple(logits.shape)}")

@@ -4,11 +4,30 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_distloss._checks import check_choice, check_float, check_integer
+from nemo_distloss.distributed.groups import resolve
 from nemo_distloss.vocab.geometry import Vocab
 from nemo_distloss.vocab.head import Head
 from nemo_distloss.vocab.head.fused import FusedLogits
 from nemo_distloss.vocab.head.plan import HeadOptions
 from nemo_distloss.vocab.head.source import HeadHint
+
+# Megatron's operations whose backward adds a gradient up over TP.
+_SUMMING = ("_GatherFromSequenceParallelRegionBackward", "_CopyToModelParallelRegionBackward")
+_PASSING = ("View", "UnsafeView", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone", "ToCopy")
+
+
+def _caller_adds_up(hidden: Tensor, group: ProcessGroup | None) -> bool:
+    """Whether the ranks' parts of the gradient of ``hidden`` are added up after this function's backward.
+
+    verl's kernel leaves that to its caller. verl's Megatron model does it only under sequence parallelism, by way of
+    the gather that made ``hidden``.
+    """
+    if group is None or group is not resolve("auto", "tp"):
+        return True
+    node = hidden.grad_fn
+    while node is not None and node.name().startswith(_PASSING):
+        node = node.next_functions[0][0]
+    return node is not None and node.name() in _SUMMING and getattr(node, "tensor_parallel_output_grad", True)
 
 
 def linear_cross_entropy(
@@ -21,7 +40,8 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Despite the name, the labels' log-probs and each token's entropy, both flat: ``[tokens]``.
 
-    The gradient of ``hidden`` is this rank's part. verl's caller adds the parts up over TP. As in verl's kernel,
+    The gradient of ``hidden`` is this rank's part, which the caller adds up over TP. But on Megatron's TP group it is
+    the whole sum, unless ``hidden`` comes from Megatron's gather or copy for TP, which add it up. As in verl's kernel,
     the logits of 16-bit inputs stay in fp32.
 
     Args:
@@ -37,7 +57,8 @@ def linear_cross_entropy(
     check_integer("labels", labels)
     vocab = Vocab(None, dist_process_group)
     rows = hidden.reshape(hidden.shape[:-1].numel(), *hidden.shape[-1:])
-    logits = FusedLogits(rows, weight, None, vocab, HeadOptions(), partial_hidden_grad=True, wide_logits=True)
+    is_partial = _caller_adds_up(hidden, dist_process_group)
+    logits = FusedLogits(rows, weight, None, vocab, HeadOptions(), partial_hidden_grad=is_partial, wide_logits=True)
     head = Head(logits.with_hint(HeadHint(rows=len(rows))))  # verl masks no label, so forward has none to look for
     log_probs, entropy, _ = head.token_log_probs(labels.flatten(), temperature=temperature, entropy=True)
     assert entropy is not None

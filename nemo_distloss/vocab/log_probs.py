@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nemo_distloss._checks import is_dtensor
 from nemo_distloss.distributed.collectives import scale_grad
 from nemo_distloss.distributed.groups import Group, resolve
 from nemo_distloss.distributed.sequence import cp_grad_factor, local_offsets, sum_sequences
+from nemo_distloss.vocab.dtensor import sharded_like
 from nemo_distloss.vocab.formula import TokenLogProbs
 from nemo_distloss.vocab.geometry import IGNORE_INDEX, Vocab
 from nemo_distloss.vocab.head import Head
@@ -116,9 +118,11 @@ def linear_log_probs_at(
 def vocab_parallel_log_softmax(logits: Tensor, *, vocab: Vocab | None = None) -> Tensor:
     """This rank's columns of the log-softmax, in at least fp32, with ``-inf`` in the padding.
 
-    One all-gather forward and one all-reduce backward.
+    One all-gather forward and one all-reduce backward. A ``DTensor`` gives a ``DTensor``.
     """
-    return log_softmax(logits, Head(Logits(logits, vocab)).shard)
+    source = Logits(logits, vocab)
+    log_probs = log_softmax(source.logits, source.shard)
+    return sharded_like(log_probs, logits) if is_dtensor(logits) else log_probs
 
 
 def _sequence_log_probs(

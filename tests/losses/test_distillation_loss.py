@@ -27,6 +27,7 @@ def each_teacher_and_head(folder):
     teacher_hidden, teacher_weight = torch.randn(9, 17, 6).double(), torch.randn(PADDED, 6).double()
     labels, mask = torch.randint(SIZE, (9, 17)), (torch.rand(9, 17) - torch.linspace(0, 1, 9)[:, None]).relu()
     torch.save(teacher_weight, path := f"{folder}/{rank}.pt")
+    wider = torch.cat([teacher_weight[:SIZE], torch.full((126 - SIZE, 6), math.nan)])  # its last rank has only padding
     logits = teacher_hidden @ teacher_weight.T
     log_probs, ids = (logits[..., :SIZE] / 2).log_softmax(-1).topk(4)
     ids[::2, :, -1] = -1
@@ -35,6 +36,8 @@ def each_teacher_and_head(folder):
         (hidden, {"kind": "jsd", "beta": 0.3, "teacher_weight": teacher_weight[columns], "teacher_is_split": True}),
         (hidden, {"kind": "reverse_kl", "teacher_weight": teacher_weight[:SIZE], "teacher_softcap": 3.0}),
         (hidden, {"teacher_weight": path}),
+        (hidden, {"teacher_weight": wider}),
+        (hidden, {"teacher_weight": wider.chunk(dist.get_world_size())[rank], "teacher_is_split": True}),
         ({"teacher_logits": logits}, {"kind": "reverse_kl"}),
         ({"teacher_logits": logits[..., columns]}, {"teacher_is_split": True}),
         ({"teacher_ids": ids.masked_fill(mask[..., None] == 0, 999), "teacher_log_probs": log_probs}, {}),
@@ -141,7 +144,13 @@ TOP_K = {"teacher_ids": IDS, "teacher_log_probs": torch.full((1, 2, 2), -2.0)}
         ({}, {"teacher_logits": LOGITS, **TOP_K}, "needs exactly one of"),
         ({}, {"teacher_hidden": LOGITS}, "teacher_weight goes with the batch's teacher_hidden, but it is None"),
         ({"teacher_weight": torch.eye(5)}, TOP_K, "but it is given, and the batch has teacher_ids"),
-        ({"teacher_weight": torch.ones(7, 5)}, {"teacher_hidden": LOGITS}, "7 for the teacher and 5 for the student"),
+        (
+            {"teacher_weight": torch.ones(7, 5)},
+            {"teacher_hidden": LOGITS},
+            "7 for the teacher.*give the student vocab_size=5",
+        ),
+        ({"teacher_weight": "absent.pt"}, None, "teacher_weight names no file: absent.pt"),
+        ({"teacher_weight": None, "teacher_is_split": True}, None, "as the output_layer.weight of a tied"),
         ({"teacher_weight": torch.ones(5, 4)}, {"teacher_hidden": LOGITS}, r"teacher_weight must have shape \(5, 5\)"),
         ({}, {"teacher_logits": torch.zeros(1, 2, 4)}, "4 for the teacher and 5 for the student"),
         ({}, {"teacher_logits": LOGITS[:, :1]}, r"teacher_logits must have shape \(1, 2, 5\)"),
@@ -157,6 +166,6 @@ TOP_K = {"teacher_ids": IDS, "teacher_log_probs": torch.full((1, 2, 2), -2.0)}
     ],
 )
 def test_bad_input(options, fields, message):
-    batch = {"labels": IDS[..., 0], "loss_mask": torch.ones(1, 2), **fields}
-    with pytest.raises(ValueError, match=message):
-        DistillationLoss(**options).terms(batch, dl.Head.from_logits(LOGITS))
+    batch = {"labels": IDS[..., 0], "loss_mask": torch.ones(1, 2), **(fields or {})}
+    with pytest.raises(ValueError, match=message):  # without fields, at construction
+        DistillationLoss(**options).terms(None if fields is None else batch, dl.Head.from_logits(LOGITS))

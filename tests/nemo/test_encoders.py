@@ -17,9 +17,9 @@ import nemo_distloss as dl
 from nemo_distloss import cpu
 from nemo_distloss.cpu.bert import _second_import
 from nemo_distloss.megatron import FusedHead
-from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel, encoder_block
 from nemo_distloss.models.layers.local import Norm
-from nemo_distloss.models.layers.specs import encoder_block, gpt_layers
+from nemo_distloss.models.layers.specs import gpt_layers
 from nemo_distloss.nemo.agreement import check_settings_agree
 from nemo_distloss.nemo.selection import select
 from tests import dense, dense_models

@@ -1,5 +1,7 @@
 """Each drop-in on real ranks, against the dense formula under its framework's conventions."""
 
+from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -75,6 +77,47 @@ def test_nemo_rl_shifts_the_ids_and_averages_gradients_over_cp(ranks, tp, cp):
     ranks(tp * cp, nemo_rl, tp)
 
 
+def nemo_rl_packed(tp_size):
+    torch.manual_seed(0)
+    tp, cp = grid(tp_size)
+    ends = (0, 12, 12, 36, 48)
+    columns, positions = columns_of(tp), dense.zigzag([12, 24, 12], cp.rank(), cp.size())
+    whole, target = leaf(torch.randn(1, 48, SIZE), torch.float64), torch.randint(SIZE, (1, 48))
+    rolled = torch.cat([target[:, start:end].roll(-1, 1) for start, end in pairwise(ends)], dim=1)
+    packed = dense.log_probs_and_entropy(whole, rolled)[0]
+    rows = [packed[0, start : max(start, end - 1)][:19] for start, end in pairwise(ends)]
+    padded = torch.stack([torch.nn.functional.pad(row, (0, 19 - len(row))) for row in rows])
+    for expected, given, cu_seqlens, options in [
+        (padded, target, ends, {}),
+        (padded, rolled[:, positions], torch.tensor(ends, dtype=torch.int32), {"target_is_pre_rolled": True}),
+        (packed[:, :-1], target, ends, {"return_packed_layout": True, "chunk_size": 4}),
+    ]:
+        logits, upstream = leaf(whole[:, positions, columns]), torch.randn_like(expected)
+        arguments = logits, given, cu_seqlens, 20, columns.start, columns.stop
+        call = partial(
+            rl.from_parallel_logits_to_logprobs_packed_sequences, *arguments, group=tp, cp_group=cp, **options
+        )
+        assert_near(call(), expected, 1e-10)
+        (plain_grad,) = torch.autograd.grad(expected, whole, upstream, retain_graph=True)
+        assert_near(
+            *torch.autograd.grad(call(), logits, upstream), cp.size() * plain_grad[:, positions, columns], 1e-10
+        )
+        assert not call(inference_only=True).requires_grad
+
+
+@pytest.mark.parametrize(("tp", "cp"), [(1, 1), (2, 2), (1, 3)])
+def test_nemo_rl_unpacks_a_packed_row(ranks, tp, cp):
+    ranks(tp * cp, nemo_rl_packed, tp)
+
+
+class Wrapped(dist.ProcessGroup):
+    """Like slime's groups, it is not one that torch knows."""
+
+    def __init__(self, group):
+        super().__init__(group.rank(), group.size())
+        self.group = group
+
+
 def slime():
     torch.manual_seed(0)
     group = dist.group.WORLD
@@ -86,7 +129,7 @@ def slime():
         kept = whole if mask is None else whole.masked_fill(~mask.scatter(1, tokens[:, None], True), -torch.inf)
         expected = kept.log_softmax(1).gather(1, tokens[:, None]), dense.log_probs_and_entropy(whole, tokens)[1]
         local = None if mask is None else mask[:, columns]
-        actual = rl.calculate_log_probs_and_entropy(logits, tokens, group, True, 3, local)
+        actual = rl.calculate_log_probs_and_entropy(logits, tokens, Wrapped(group), True, 3, local)
         upstream = [torch.randn_like(values) for values in expected]
         for ours, plain in zip(actual, expected, strict=True):
             assert_near(ours, plain, 1e-10)

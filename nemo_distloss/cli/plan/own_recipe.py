@@ -39,6 +39,8 @@ def of_train(words: Sequence[str], file: str | None) -> Job:
     remarks = []
     if config.definition.varying_lengths:
         remarks.append("This is the most that a micro-batch can be. Shorter sequences and masked prompts cost less.")
+    if config.model.teacher is not None:
+        remarks.append("The teacher adds one GEMM, and as many logits as the student holds. Neither is counted here.")
     if config.trainer.accelerator == "auto" and not has_gpu:
         remarks.append("This machine has no GPU. To plan for one, set trainer.accelerator=gpu.")
     return Job(

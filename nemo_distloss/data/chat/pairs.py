@@ -80,11 +80,16 @@ def _read_conversations(record: Record) -> list[Conversation]:
     return [Conversation(record, [*context, answer[-1]], read_tools(record)) for answer in (chosen, rejected)]
 
 
-def pair_tokens(record: Record, renderer: Renderer) -> tuple[np.ndarray, list[np.ndarray]]:
-    """An answer may merge with the prompt's last token. Then both start there, and so follow the same tokens."""
+def pair_tokens(record: Record, renderer: Renderer, whole: bool = False) -> tuple[np.ndarray, list[np.ndarray]]:
+    """An answer may merge with the prompt's last token. Then both start there, and so follow the same tokens.
+
+    An answer stops at its end token. With ``whole``, it has all that the template writes for the conversation.
+    """
     if strings := _read_strings(record):
         prompt, answers = strings
         both = renderer.strings(prompt, answers)
+    elif whole:
+        both = [renderer.whole(each) for each in _read_conversations(record)]
     else:
         both = [renderer.conversation(each, [len(each.messages) - 1])[0] for each in _read_conversations(record)]
     prompts = [ids[: scored.argmax()] for ids, scored in both]

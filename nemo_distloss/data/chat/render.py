@@ -1,4 +1,4 @@
-"""The tokens that a model sees in use, and which of them it is taught. ``sft`` and ``dpo`` both get theirs here."""
+"""The tokens that a model sees in use, and which of them it is taught. Every chat recipe gets them here."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -8,7 +8,7 @@ import numpy as np
 
 from nemo_distloss.data.chat.messages import Conversation
 from nemo_distloss.data.chat.template import ChatTemplate
-from nemo_distloss.data.chat.texts import Span, texts_of
+from nemo_distloss.data.chat.texts import Span, texts_of, whole_text
 from nemo_distloss.data.tokens.findings import Findings
 from nemo_distloss.data.tokens.long_text import tokens_of
 from nemo_distloss.data.tokens.tokenizer import TextTokenizer
@@ -75,6 +75,13 @@ class Renderer:
         """The sequences in which these messages are scored, each once. Usually that is the one whole conversation."""
         texts = texts_of(self._template, conversation, turns, self._findings)
         return [self._noted(self._tokenised(*text)) for text in texts]
+
+    def whole(self, conversation: Conversation) -> Rendered:
+        """All that the template writes, as a reward model gets it in use. Whatever follows the prompt is scored."""
+        ((ids, scored),) = self.conversation(conversation, [len(conversation.messages) - 1])
+        (whole,) = self._tokenizer.encode([whole_text(self._template, conversation)])
+        prompt_length = min(shared_length(ids[: scored.argmax()], whole), len(whole) - 1)
+        return Rendered(whole, np.arange(len(whole)) >= prompt_length)
 
     def strings(self, prompt: str, answers: Sequence[str]) -> list[Rendered]:
         """The prompt joined with each answer as one document, with the answer and the end token scored."""

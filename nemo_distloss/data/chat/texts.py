@@ -166,3 +166,16 @@ def texts_of(
         findings.count("{} records have 'tools', which this chat template does not list at inference either", record)
     record.text(texts[-1].text, "the conversation")
     return texts
+
+
+def whole_text(template: ChatTemplate, conversation: Conversation) -> str:
+    """What the template writes for a conversation that ``texts_of`` has taken."""
+
+    def written(its_form: Conversation) -> str:
+        expected = in_expected_form(its_form, template)
+        return template.render(expected.messages, expected.tools)
+
+    try:
+        return written(conversation)
+    except TEMPLATE_ERRORS:
+        return written(in_strictest_form(conversation))

@@ -15,7 +15,7 @@ from nemo_distloss.data.chat.render import Rendered, Renderer
 from nemo_distloss.data.files.paths import DataFile
 from nemo_distloss.data.files.record import Record, shown
 from nemo_distloss.data.samples.base import Samples
-from nemo_distloss.data.samples.packing import collate_next_tokens
+from nemo_distloss.data.samples.packing import collate_next_tokens, collate_sequences
 from nemo_distloss.data.tokens.findings import Findings
 from nemo_distloss.data.tokens.store import Ids, Store
 
@@ -39,17 +39,20 @@ class PreferenceSamples(Samples):
     #: ``[pairs, 2]``, set before training if the loss needs it.
     reference: Tensor | None = None
 
+    is_for_scores = False  # and so the last token is an input too, and there is no reference
+
     def tokenising_options(self) -> object:
         return self.seq_length, self.goes_on_with_old_data
 
     def tokenise(self, files: list[DataFile], findings: Findings) -> Iterator[Ids]:
         renderer = Renderer(self.tokenizer, findings, self.started)
-        limit = self.seq_length + 1  # the last token is only a label
+        limit = self.seq_length + (not self.is_for_scores)  # for log-probs, the last token is only a label
         differs = False
         if not files:
             findings.note("The pairs are synthetic: a line of the Python reference against its own words, shuffled.")
         records = self.records(files, findings, synthetic_pairs())
-        for record, pair in self.with_tokens(records, findings, partial(pair_tokens, renderer=renderer)):
+        tokens_of = partial(pair_tokens, renderer=renderer, whole=self.is_for_scores)
+        for record, pair in self.with_tokens(records, findings, tokens_of):
             if pair is None:
                 yield from (np.zeros(1), np.zeros(1), np.zeros(1), _own_reference(record))  # two equal answers
                 continue
@@ -57,7 +60,7 @@ class PreferenceSamples(Samples):
             if not all(map(len, answers)):
                 raise record.error("an answer has no tokens left")
             longest = max(map(len, answers))
-            reference = _own_reference(record)
+            reference = np.empty(0) if self.is_for_scores else _own_reference(record)
             if len(reference) and len(prompt) + longest > limit and not self.goes_on_with_old_data:
                 raise record.error(
                     f"the pair needs {len(prompt) + longest - 1} positions, and data.seq_length is {self.seq_length}. "
@@ -86,7 +89,7 @@ class PreferenceSamples(Samples):
     @cached_property
     def longest_sample(self) -> int:
         lengths = np.concatenate([np.diff(store.offsets).reshape(-1, 4) for store in self.stores])
-        return int((lengths[:, 0] + lengths[:, 1:3].max(1)).max()) - 1
+        return int((lengths[:, 0] + lengths[:, 1:3].max(1)).max()) - (not self.is_for_scores)
 
     def own_reference(self) -> Tensor | None:
         """The reference log-probs that the files bring, if every pair does."""
@@ -116,6 +119,22 @@ class PreferenceSamples(Samples):
         if self.reference is not None:
             batch["ref_log_probs"] = self.reference[[sample.index_ for sample in samples]].flatten()
         return batch
+
+
+class RewardSamples(PreferenceSamples):
+    """The same pairs for a reward model, which reads each text to its end."""
+
+    module_name = "RewardData"
+    is_for_scores = True
+
+    def collate(self, samples: list[Sample]) -> dict[str, Tensor]:
+        sequences = [sequence for sample in samples for sequence in sample.sequences()]
+        columns = {
+            "tokens": [ids for ids, _ in sequences],
+            "loss_mask": [scored for _, scored in sequences],
+            "position_ids": [np.arange(len(ids)) for ids, _ in sequences],
+        }
+        return collate_sequences(columns, self.padded_length, self.options["packed"])
 
 
 def _own_reference(record: Record) -> np.ndarray:

@@ -58,6 +58,7 @@ class Examples:
     per_example: dict[str, Tensor]  # [E, n or 1, ...]
     shared: dict[str, Any]  # each Field("batch")
     undeclared: frozenset[str]  # the keys that had no layout, and were dropped
+    sums: frozenset[str]  # the keys whose value for a sequence is a sum, and so cannot stand at each token
 
     @staticmethod
     def of(batch: MicroBatch, sequences_per_example: int) -> "Examples":
@@ -77,12 +78,13 @@ class Examples:
                 shared[key] = value
             else:
                 values = torch.as_tensor(value)
-                if field.per == "token" or (field.per == "token_or_sequence" and values.shape[:2] == shape):
+                if field.per == "token" or (field.may_be_per_token and values.shape[:2] == shape):
                     check_per_token(key, values, batch)
                     per_token[key] = values.flatten(0, 1)
                 else:
                     per_example[key] = _by_example(key, values, lengths, shape[0])
-        return Examples(lengths, per_token, per_example, shared, frozenset(undeclared))
+        sums = frozenset(key for key, field in batch.fields.items() if field.per == "token_or_sum")
+        return Examples(lengths, per_token, per_example, shared, frozenset(undeclared), sums)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -102,7 +104,7 @@ class Examples:
         positions = _positions(_starts(self.lengths)[numbers], lengths)
         per_token = {key: values[positions] for key, values in self.per_token.items()}
         per_example = {key: values[numbers] for key, values in self.per_example.items()}
-        return Examples(lengths, per_token, per_example, self.shared, self.undeclared)
+        return Examples(lengths, per_token, per_example, self.shared, self.undeclared, self.sums)
 
     def in_one_row(self, padded_lengths: Tensor, padding_of: Callable[[str], float]) -> dict[str, Any]:
         """A packed batch in which each sequence is padded to its length. ``cp_padding`` is true at all padding."""
@@ -121,6 +123,8 @@ class Examples:
     def at_each_token(self, key: str) -> Tensor:
         if key in self.per_token:
             return self.per_token[key]
+        if key in self.sums:
+            raise ValueError(f"with max_tokens, {key!r} must be per token in every micro-batch of a step, or in none")
         return self.per_example[key].expand_as(self.lengths).flatten().repeat_interleave(self.lengths.flatten())
 
 
@@ -155,4 +159,5 @@ def join(parts: Sequence[Examples]) -> Examples:
         {key: _concatenated(key, [part.per_example[key] for part in parts]) for key in by_example},
         first.shared,
         frozenset().union(*(part.undeclared for part in parts)),
+        first.sums,
     )

@@ -51,7 +51,7 @@ def as_one_row(batch: MicroBatch) -> MicroBatch:
         field = batch.field(name)
         if not isinstance(value, Tensor) or field is None or name == "attention_mask":
             continue
-        is_either = field.per == "token_or_sequence"
+        is_either = field.per in ("token_or_sequence", "token_or_sum")
         if name.endswith("_argmin"):
             joined[name] = None
         elif describes_packing(name):

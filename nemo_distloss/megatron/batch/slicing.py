@@ -35,7 +35,7 @@ def _check_fields(batch: MicroBatch) -> None:
 
 def _is_per_token(batch: MicroBatch, key: str) -> bool:
     field = batch.field(key)
-    may_be = field is not None and field.per in ("token", "token_or_sequence")
+    may_be = field is not None and field.may_be_per_token
     return may_be and batch[key].shape[:2] == tokens_of(batch).shape[:2]
 
 

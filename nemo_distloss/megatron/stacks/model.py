@@ -32,8 +32,13 @@ def language_model(model: nn.Module) -> LanguageModule:
     return next((part for part in _wrappers(model) if isinstance(part, LanguageModule)), None)
 
 
+def is_reward_model(core: LanguageModule) -> bool:
+    return getattr(core.config, "is_reward_model", False)
+
+
 def has_output_layer(core: LanguageModule) -> bool:
-    return core is not None and core.post_process and hasattr(core, "output_layer")
+    """One that makes logits."""
+    return core is not None and core.post_process and hasattr(core, "output_layer") and not is_reward_model(core)
 
 
 def data_parallel_wrapper(model: nn.Module) -> DistributedDataParallel:

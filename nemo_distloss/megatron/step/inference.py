@@ -22,7 +22,7 @@ from nemo_distloss.megatron.batch.source import IteratorSource
 from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.moe.layer import MegatronMoe, moe_layers_of
 from nemo_distloss.megatron.stacks.loops import Loop
-from nemo_distloss.megatron.stacks.model import groups_of, language_model
+from nemo_distloss.megatron.stacks.model import groups_of, is_reward_model, language_model
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
 from nemo_distloss.megatron.step.context import mtp_terms_for
 from nemo_distloss.megatron.step.needs import needs_of_inference
@@ -39,6 +39,13 @@ _FOR_LOG_PROBS = (
     *("tokens", "position_ids", "attention_mask", "packed_seq_params", "padding_mask", "routed_experts"),
     *("labels", "loss_mask", "support_ids"),
 )
+
+
+def _with_logits(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    chunks = chunks_of(model)
+    if is_reward_model(language_model(chunks[0])):
+        raise ValueError("this is a reward model, which gives scores and has no output layer for the vocabulary")
+    return chunks
 
 
 def _in_order(values: Tensor, batch: Batch) -> Tensor:
@@ -148,7 +155,7 @@ def model_log_probs(
         return head.token_log_probs(labels, temperature=temperature, support=batch.get("support_ids")).log_probs
 
     head = FusedHead(vocab_size, fused_head)
-    chunks = chunks_of(model)
+    chunks = _with_logits(model)
     vocab_size = settle_vocabulary(language_model(chunks[-1]), vocab_size)
     run = partial(_for_each_token, chunks, result=log_probs, head=head, vocab_size=vocab_size)
     return (
@@ -170,7 +177,7 @@ def model_hidden_states(model: nn.Module | Sequence[nn.Module], micro_batches: I
             raise ValueError("the output layer has a bias, so its weight and these states would not give the logits")
         return all_gather(head.hidden, head.shard.group, dim=1) if source.sequence_parallel else head.hidden
 
-    return _for_each_token(chunks_of(model), micro_batches, hidden_states, FusedHead())
+    return _for_each_token(_with_logits(model), micro_batches, hidden_states, FusedHead())
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def _with_a_value(loss: Loss, batch: MicroBatch) -> Tensor:
     found = torch.zeros_like(required(batch, "tokens"), dtype=torch.bool)
     for key in {*loss.batch_keys, *loss.batch_fields} - {"labels", "loss_mask"}:
         field = batch.field(key)
-        value = batch.get(key) if field is not None and field.per.startswith("token") else None
+        value = batch.get(key) if field is not None and field.may_be_per_token else None
         if field is not None and isinstance(value, Tensor) and value.shape[:2] == found.shape:
             found |= (value != field.padding).reshape(*found.shape, -1).any(-1)
     return found

@@ -96,8 +96,12 @@ def our_tokenizer(model: object) -> dict[str, Any] | None:
     return None
 
 
+def describes_reward_model(model: object) -> bool:
+    return isinstance(model, Call) and (model.is_ours("RewardModel") or model.is_ours("LoraRewardModel"))
+
+
 def adapter_scale(model: object) -> float | None:
     """Alpha over the rank, if the model that a checkpoint describes has LoRA's adapters."""
-    if isinstance(model, Call) and model.is_ours("LoraModel"):
+    if isinstance(model, Call) and (model.is_ours("LoraModel") or model.is_ours("LoraRewardModel")):
         return model.arguments["alpha"] / model.arguments["rank"]
     return None

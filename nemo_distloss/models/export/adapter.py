@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from nemo_distloss.models.checkpoint.weights import ADAPTER_IN, ADAPTER_OUT, read_checkpoint
 from nemo_distloss.models.export.model import Origin, write_model, write_tokenizer_and_generation
-from nemo_distloss.models.family import Family
+from nemo_distloss.models.family import SCORE, Family
 from nemo_distloss.models.hub.config import CONFIG, read_settings
 from nemo_distloss.models.hub.json_files import write_json
 from nemo_distloss.models.translations import Settings
@@ -18,7 +18,7 @@ BASE = "base"  # the subfolder for frozen weights that no Hugging Face model has
 
 def is_as_its_source(settings: Settings, origin: Origin) -> bool:
     """Whether transformers builds the run's model from the source's config. It does not if it would tie the head."""
-    source = origin.files.get(CONFIG)
+    source = None if settings.get("reward") else origin.files.get(CONFIG)  # whose padding token may be another
     family, values = origin.target(settings)
     return source is not None and read_settings(family, source) == read_settings(family, values)
 
@@ -54,10 +54,12 @@ def export_adapter(
         for module, matrices in modules.items()
         for letter, matrix in zip("AB", matrices, strict=True)
     }
+    if family.is_reward_model:
+        state[f"base_model.model.{SCORE}"] = tensors[SCORE]
     safetensors.torch.save_file(state, folder / "adapter_model.safetensors", {"format": "pt"})
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if family.is_reward_model else "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": settings["lora"]["rank"],
         "lora_alpha": settings["lora"]["alpha"],

@@ -11,7 +11,7 @@ from nemo_distloss.models.checkpoint.weights import read_checkpoint
 from nemo_distloss.models.export.target import Target, target_of
 from nemo_distloss.models.export.tokenizer import save_tokenizer
 from nemo_distloss.models.family import EMBEDDING, HEAD, Family
-from nemo_distloss.models.hub.config import CONFIG, GENERATION, parsed
+from nemo_distloss.models.hub.config import CONFIG, GENERATION, parsed, source_family
 from nemo_distloss.models.hub.embedder import SENTENCE_CONFIG
 from nemo_distloss.models.hub.json_files import Json, write_json
 from nemo_distloss.models.hub.load import plain_model
@@ -40,7 +40,7 @@ def _state(tensors: dict[str, Tensor], family: Family, settings: Settings) -> di
     state: dict[str, Tensor] = {}
     for key, index, link in links:
         whole = tensors[key][index][: settings["vocab_size"] if key in _BY_VOCABULARY else None]
-        state |= dict(zip(link.names, link.split(whole, settings), strict=True))
+        state |= {name: part.contiguous() for name, part in zip(link.names, link.split(whole, settings), strict=True)}
     return state
 
 
@@ -51,36 +51,55 @@ def _with_stop_tokens(generation: Json, config: Json, taught: list[int]) -> Json
     return generation | {"eos_token_id": stops + new} if new else generation
 
 
-def _length_in_use(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> int:
+def _length_in_use(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase | None) -> int:
     """As sentence-transformers would find it for the source."""
     length = origin.files.get(SENTENCE_CONFIG, {}).get("max_seq_length")
-    return length or min(settings["seq_length"], tokenizer.model_max_length)
+    positions = settings["seq_length"]
+    return length or (positions if tokenizer is None else min(positions, tokenizer.model_max_length))
 
 
-def _target(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Target:
+def _padding_of_reward_model(origin: Origin, tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """transformers scores a text at its last token that is not padding, so no token that ends a text may be that."""
+    ends = (None, tokenizer.eos_token_id, *origin.stop_tokens)
+    specials = (tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids)
+    return next((token for token in specials if token not in ends), None)
+
+
+def _target(origin: Origin, settings: Settings, tokenizer: PreTrainedTokenizerBase | None) -> Target:
     family, values = origin.target(settings)
-    if CONFIG not in origin.files:
+    if tokenizer is None:
+        return Target(family, values)
+    source = origin.files.get(CONFIG)
+    if source is None:
         values |= {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    if family.is_reward_model and (origin.stop_tokens or source is None or not source_family(source).is_reward_model):
+        values["pad_token_id"] = _padding_of_reward_model(origin, tokenizer)
     return Target(family, values)
 
 
 def write_tokenizer_and_generation(
-    settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase, folder: Path
+    settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase | None, folder: Path
 ) -> None:
     family, values = _target(origin, settings, tokenizer)
-    tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
-    save_tokenizer(tokenizer, family, folder)
-    if family.encoder:
+    if tokenizer is not None:
+        tokenizer.chat_template = tokenizer.chat_template or origin.chat_template
+        if family.is_reward_model and values.get("pad_token_id") is not None:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(values["pad_token_id"])
+        save_tokenizer(tokenizer, family, folder)
+    if family.encoder or family.is_reward_model:
         return
     generation = origin.files.get(GENERATION)
     if generation is None:
         generation = transformers.GenerationConfig.from_model_config(parsed(values)).to_diff_dict()
-    taught = origin.stop_tokens or [tokenizer.eos_token_id]  # earlier releases did not record the usual end
-    write_json(folder / GENERATION, _with_stop_tokens(generation, values, taught))
+    write_json(folder / GENERATION, _with_stop_tokens(generation, values, origin.stop_tokens))
 
 
 def write_model(
-    tensors: dict[str, Tensor], settings: Settings, origin: Origin, tokenizer: PreTrainedTokenizerBase, folder: Path
+    tensors: dict[str, Tensor],
+    settings: Settings,
+    origin: Origin,
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
 ) -> None:
     """``tensors`` are whole, under Megatron's names."""
     family, values = _target(origin, settings, tokenizer)

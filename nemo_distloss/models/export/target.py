@@ -11,6 +11,7 @@ from nemo_distloss.models.translations import Settings
 # NeMo's other configs change the arithmetic in code.
 _PLAIN_CLASSES = ("GPTConfig", "EncoderConfig", "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3")
 _CONFIG_KEYS = {"bert_binary_head": "loss.add_sop_loss"}  # where Megatron's name would tell a user nothing
+_ONE_LABEL = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
 
 class Target(NamedTuple):
@@ -63,4 +64,7 @@ def target_of(settings: Settings, source: Json | None, model_type: str | None) -
     if differences := _differences(target, settings):
         name = target.family.model_class
         raise ValueError(f"the nearest model in transformers, {name}, has no {', '.join(differences)}")
-    return target
+    if not settings.get("reward"):
+        return target
+    labels = {} if len(target.config.get("id2label") or ()) == 1 else _ONE_LABEL
+    return Target(target.family.as_reward_model(), target.config | labels)

@@ -14,7 +14,12 @@ from nemo_distloss.models.translations import Settings
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 
-_INERT = ("vocab_size", "initializer_range", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id")
+_INERT = (
+    *("vocab_size", "initializer_range", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
+    # transformers 5 declares these for each family too.
+    *("transformers_version", "architectures", "output_hidden_states", "return_dict", "dtype", "tie_word_embeddings"),
+    *("chunk_size_feed_forward", "id2label", "label2id", "problem_type"),
+)
 # What may stand in the config of any family, for transformers or for the model's own code.
 _REQUIRED = {
     "add_cross_attention": False,
@@ -42,6 +47,16 @@ def family_of(values: Json) -> Family:
     return families[values["model_type"]]
 
 
+def source_family(values: Json) -> Family:
+    """``family_of``, or its reward model if the config names that class."""
+    family = family_of(values)
+    if family.encoder or family.as_reward_model().model_class not in (values.get("architectures") or ()):
+        return family
+    if (labels := parsed(values).num_labels) != 1:
+        raise ValueError(f"is a classifier with {labels} labels, and a reward model has one")
+    return family.as_reward_model()
+
+
 def in_both_spellings(values: Json) -> Json:
     """With the keys that transformers 5 has renamed also under their former names, which are all that 4 reads."""
     former = {}
@@ -66,7 +81,8 @@ def parsed(values: Json) -> transformers.PretrainedConfig:
 def check_implemented(family: Family, values: Json) -> None:
     """Every key that transformers declares for the family must have been judged, those of later releases too."""
     config = parsed(values)
-    judged = {config.attribute_map.get(key, key) for key in family.settings.values()} | {*_INERT, *family.inert}
+    judged = {*family.settings.values(), *_INERT, *family.inert}
+    judged |= {config.attribute_map.get(key, key) for key in family.settings.values()}
     judged |= {key for translation in family.translations for key in translation.keys}
     declared = inspect.signature(type(config).__init__).parameters.values()
     required = {
@@ -87,12 +103,23 @@ def read_settings(family: Family, values: Json) -> dict[str, Any]:
     """Those that change what the model computes, under Megatron's names."""
     config = parsed(values)
     settings = {ours: getattr(config, theirs, None) for ours, theirs in family.settings.items()}
+    if "rotary_base" in settings and not hasattr(config, "rope_theta"):  # transformers 5
+        settings["rotary_base"] = config.rope_parameters["rope_theta"]
     if "ffn_hidden_size" in settings:
         settings["ffn_hidden_size"] = settings["ffn_hidden_size"] or 4 * config.hidden_size
     settings["num_query_groups"] = settings.get("num_query_groups") or config.num_attention_heads
     settings["kv_channels"] = settings.get("kv_channels") or config.hidden_size // config.num_attention_heads
     for translation in family.translations:
         settings |= translation.read(config)
+    return settings
+
+
+def model_settings(family: Family, values: Json) -> dict[str, Any]:
+    """``read_settings``, and what else Megatron needs to train the model."""
+    settings = read_settings(family, values)
+    if family.expert_weights:
+        settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
+        settings["moe_aux_loss_coeff"] = _balance_weight(values)
     return settings
 
 
@@ -105,7 +132,7 @@ def written_settings(family: Family, settings: Settings) -> Json:
     return values
 
 
-def balance_weight(values: Json) -> float:
+def _balance_weight(values: Json) -> float:
     """Megatron's coefficient for the balance loss that transformers would add to this model's loss.
 
     transformers adds it only under ``output_router_logits``. Its loss is a mean over the layers, and Megatron's their

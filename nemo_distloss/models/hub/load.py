@@ -1,6 +1,7 @@
 """Reads a Hugging Face model's weights as Megatron's. Nothing may be left unmapped."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from nemo_distloss.models.family import EMBEDDING, HEAD, Family
-from nemo_distloss.models.hub.config import CONFIG, family_of, parsed, read_settings, source_files
+from nemo_distloss.models.hub.config import CONFIG, parsed, read_settings, source_family, source_files
 from nemo_distloss.models.hub.weight_files import WeightFiles, reading_weights
 
 _ROUTER = "mlp.router.weight"
@@ -38,17 +39,17 @@ def has_own_head(family: Family, files: WeightFiles) -> bool:
     return head in files.file_of and any(not torch.equal(files[head], files[key]) for key in embeddings)
 
 
-def _unstacked(family: Family, files: WeightFiles) -> dict[str, Tensor]:
-    """All weights, under the names of transformers 4."""
+def _unstacked(family: Family, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Under the names of transformers 4."""
     state = {}
-    for key in files.file_of:
+    for key, tensor in weights:
         if (match := _OF_STACKED_LAYER.fullmatch(key)) is None:
-            state[key] = files[key]
+            state[key] = tensor
         elif match[2] is None:
-            state[match[1] + family.layer_weights[_ROUTER].names[0]] = files[key]
+            state[match[1] + family.layer_weights[_ROUTER].names[0]] = tensor
         else:
             names = family.expert_weights[_STACKED[match[2]]].names
-            for expert, weight in enumerate(files[key]):
+            for expert, weight in enumerate(tensor):
                 parts = zip(names, weight.chunk(len(names)), strict=True)
                 state |= {match[1] + name.format(expert): part for name, part in parts}
     return state
@@ -59,7 +60,7 @@ def _loaded(name: str, family: Family, config: transformers.PretrainedConfig, fi
     with reading_weights(name):
         if not any(key.endswith(".experts.gate_up_proj") for key in files.file_of):
             return plain_model(family, name, config, dtype="auto", output_loading_info=True)
-        state = _unstacked(family, files)
+        state = _unstacked(family, ((key, files[key]) for key in files.file_of))
         dtype = next(iter(state.values())).dtype
         return plain_model(family, None, config, state_dict=state, dtype=dtype, output_loading_info=True)
 
@@ -69,14 +70,14 @@ class Weights:
 
     def __init__(self, name: str) -> None:
         values = source_files(name)[CONFIG]
-        family = family_of(values)
+        family = source_family(values)
         files = WeightFiles(name)
         if parsed(values).tie_word_embeddings and has_own_head(family, files):
             values["tie_word_embeddings"] = False
         self._settings = read_settings(family, values)
         model, report = _loaded(name, family, parsed(values), files)
         self._name = name
-        self._tensors = dict(model.named_parameters())
+        self._tensors = _unstacked(family, model.named_parameters())
         self._links = {(key, index): link for key, index, link in family.links(self._settings)}
         mapped = {name for link in self._links.values() for name in link.names}
         problems = {
@@ -86,6 +87,9 @@ class Weights:
         for problem, keys in problems.items():
             if keys := sorted(key for key in keys if not key.startswith(family.unused)):
                 raise ValueError(f"{name} {problem}: {', '.join(keys[:5])}{' and more' * (len(keys) > 5)}")
+
+    def __contains__(self, key: str) -> bool:
+        return any(key == known for known, _ in self._links)
 
     def get(self, key: str, index: tuple[int, ...]) -> Tensor:
         if (key, index) not in self._links:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils import cached_file
 
 from nemo_distloss.models.hub.json_files import read_json
 
@@ -31,6 +32,11 @@ def _loaded(source: str) -> Any:
         return transformers.PreTrainedTokenizerFast.from_pretrained(source, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def has_tokenizer(source: str) -> bool:
+    names = "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+    return any(cached_file(source, name, _raise_exceptions_for_missing_entries=False) for name in names)
 
 
 def open_tokenizer(source: str) -> Any:

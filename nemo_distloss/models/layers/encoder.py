@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from nemo.collections import llm
 from nemo.collections.common.tokenizers import TokenizerSpec
+from nemo.collections.llm.bert.model.bert_spec import get_bert_layer_local_spec_postln
 from nemo.lightning import get_vocab_size
 from torch import Tensor, nn
 
@@ -21,8 +24,18 @@ from nemo_distloss.losses.batch import Batch, MicroBatch
 from nemo_distloss.losses.sequences import sequence_sums
 from nemo_distloss.models.hub.embedder import Embedder
 from nemo_distloss.models.layers.base import GptSubclass
+from nemo_distloss.models.layers.local import Attention, Norm
 from nemo_distloss.nemo.reductions import BERTInBatchExclusiveHardNegativesRankingLoss, BERTLossReduction, Reduction
 from nemo_distloss.nemo.step import data_step
+
+
+@storable
+def encoder_block(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+    """BERT's layers, which normalise after each residual and have no final norm."""
+    layer = get_bert_layer_local_spec_postln()
+    layer.submodules.post_att_layernorm = layer.submodules.post_mlp_layernorm = Norm
+    layer.submodules.self_attention.submodules.core_attention = Attention
+    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage))
 
 
 class Encoder(BertModel):

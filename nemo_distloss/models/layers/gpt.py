@@ -7,6 +7,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from nemo_distloss._storable import storable
@@ -18,6 +19,12 @@ _LATENT_KEYS = {
     "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
+
+
+def has_experts(layer: ModuleSpec) -> bool:
+    """Whether Megatron's own MoE layer is its MLP. Newer releases describe that by a ``partial``."""
+    mlp = layer.submodules.mlp
+    return getattr(mlp, "func", getattr(mlp, "module", None)) is MoELayer
 
 
 @storable
@@ -36,9 +43,7 @@ def gpt_block(config: TransformerConfig, vp_stage: int | None = None) -> Transfo
         attention.core_attention = Attention
         if config.multi_latent_attention:
             modules.sharded_state_dict_keys_map = dict(_LATENT_KEYS)
-        if (
-            getattr(modules.mlp, "module", None) is MoELayer
-        ):  # Transformer Engine's checkpoints keep this norm under its own name
+        if has_experts(layer):  # Transformer Engine's checkpoints keep this norm under its own name
             modules.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
         for name in ("q_layernorm", "kv_layernorm" if config.multi_latent_attention else "k_layernorm"):
             setattr(attention, name, Norm if config.qk_layernorm else IdentityOp)

@@ -1,27 +1,18 @@
-"""The blocks of layers of our models. Each function that gives one fits NeMo's ``transformer_layer_spec``."""
+"""The blocks of layers of our GPTs. Each function that gives one fits NeMo's ``transformer_layer_spec``."""
+
+import nemo_distloss.megatron  # noqa: F401  # isort: skip  (first: it prepares Megatron's import)
 
 import copy
 
 import torch
-from megatron.core.models.gpt.gpt_layer_specs import HAVE_TE, get_gpt_decoder_block_spec
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from nemo.collections.llm.bert.model.bert_spec import get_bert_layer_local_spec_postln
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from nemo_distloss._storable import storable
 from nemo_distloss.megatron import moe_spec
-from nemo_distloss.models.layers.gpt import gpt_block
-from nemo_distloss.models.layers.local import Attention, Norm
-
-
-@storable
-def encoder_block(config: TransformerConfig, vp_stage: int | None = None) -> TransformerBlockSubmodules:
-    """BERT's layers, which normalise after each residual and have no final norm."""
-    layer = get_bert_layer_local_spec_postln()
-    layer.submodules.post_att_layernorm = layer.submodules.post_mlp_layernorm = Norm
-    layer.submodules.self_attention.submodules.core_attention = Attention
-    return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage))
+from nemo_distloss.models.layers.gpt import gpt_block, has_experts
 
 
 def runs_transformer_engine(in_16_bits: bool) -> bool:
@@ -50,7 +41,7 @@ def moe_layers(
         raise ValueError("distloss_moe_layers needs a model with num_moe_experts")
     block = copy.deepcopy(gpt_layers(config, vp_stage))
     for layer in block.layer_specs:
-        if layer.submodules.mlp.module is MoELayer:
+        if has_experts(layer):
             layer.submodules.mlp = moe_spec(
                 balance_over_dp=balance_over_dp, shared_expert_gate=shared_expert_gate, exact_balance=exact_balance
             )

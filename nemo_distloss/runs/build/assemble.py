@@ -30,6 +30,7 @@ from nemo_distloss.runs.callbacks.resume import Resume
 from nemo_distloss.runs.callbacks.saving import Checkpoints
 from nemo_distloss.runs.callbacks.schedule import Stretch
 from nemo_distloss.runs.callbacks.seeding import Seeding
+from nemo_distloss.runs.callbacks.teacher import Teacher
 from nemo_distloss.runs.config.data_arguments import beginning_of, data_arguments
 from nemo_distloss.runs.config.layout import world_size
 from nemo_distloss.runs.config.recipe import LossChoice, Recipe
@@ -51,6 +52,12 @@ def _loss(config: Config, choice: LossChoice) -> run.Config:
     else:
         loss = run.Config(getattr(our_nemo, choice.reduction), val_drop_last=False, **choice.options(config.loss))
     return run.Config(DistLoss, loss, **choice.head_options(config.loss))
+
+
+def teacher_callbacks(config: Config) -> list[run.Config]:
+    """They must stand before ``DistLoss``, which reads the batches that they complete."""
+    model = config.model
+    return [] if model.teacher is None else [run.Config(Teacher, model.teacher, model.trust_checkpoint)]
 
 
 def _strategy(config: Config) -> run.Config:
@@ -167,7 +174,7 @@ def assemble(config: Config) -> run.Partial:
     resume = run.Config(
         Resume, resume_if_exists=True, resume_ignore_no_checkpoint=True, trusted=config.model.trust_checkpoint
     )
-    if first.checkpoint and (config.model.lora or first.lora_scale):
+    if first.checkpoint and (config.model.lora or first.lora_scale or recipe.scores):
         fdl.assign(seeding, checkpoint=str(first.checkpoint), lora_scale=first.lora_scale)
         resume.source = str(first.checkpoint)
     elif first.checkpoint:
@@ -180,6 +187,7 @@ def assemble(config: Config) -> run.Partial:
     if first.checkpoint and (not record or record["source_checkpoint"]):
         notes["source_checkpoint"] = record.get("source_checkpoint", str(first.checkpoint))
     callbacks = [
+        *teacher_callbacks(config),
         _loss(config, recipe.losses[config.loss.name]),
         run.Config(
             RunRecord,

@@ -21,7 +21,7 @@ from nemo_distloss.models.checkpoint.context import Call, context_file, read_con
 from nemo_distloss.models.checkpoint.rebuild import rebuild
 from nemo_distloss.nemo.callback import loss_callback
 from nemo_distloss.nemo.predict import predict
-from nemo_distloss.runs.build.assemble import data_module, optimizer, trainer_with
+from nemo_distloss.runs.build.assemble import data_module, optimizer, teacher_callbacks, trainer_with
 from nemo_distloss.runs.build.start import start
 from nemo_distloss.runs.callbacks.first_weights import restore_first_weights
 from nemo_distloss.runs.callbacks.folder import RunFolder
@@ -100,7 +100,8 @@ def assemble_evaluation(evaluated: Evaluated, scratch: str) -> run.Partial:
     data = data_module(recipe, tokenizer, data_arguments(config, recipe, beginning_of(record)))
     if "options" in dir(data):
         data.options = options | {name: value for name, value in data.options.items() if name == "packed"}
-    trainer = trainer_with(config, [_stored_loss(checkpoint, config.model.trust_checkpoint), run.Config(Evaluation)])
+    loss = _stored_loss(checkpoint, config.model.trust_checkpoint)
+    trainer = trainer_with(config, [*teacher_callbacks(config), loss, run.Config(Evaluation)])
     fdl.assign(trainer, inference_mode=False, enable_checkpointing=False)
     return run.Partial(
         llm.validate,

@@ -1,30 +1,26 @@
 """A recipe's model and tokenizer: from the ``model`` group, a Hugging Face model or a NeMo checkpoint."""
 
-import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
 import fiddle as fdl
 import nemo_run as run
 import torch
-from megatron.core import ModelParallelConfig
 from nemo.collections import llm
-from nemo.collections.llm.fn import activation
-from nemo.collections.llm.gpt.model.llama import Llama31Config
 
 from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.megatron.batch import gpt_forward
-from nemo_distloss.models.checkpoint.context import Call, adapter_scale, our_tokenizer, read_context
-from nemo_distloss.models.checkpoint.rebuild import rebuild
-from nemo_distloss.models.checkpoint.vetting import check_index
+from nemo_distloss.models.checkpoint.context import adapter_scale, describes_reward_model, our_tokenizer, read_context
 from nemo_distloss.models.checkpoint.weights import embedding_rows
 from nemo_distloss.models.family import Family, loadable_families
 from nemo_distloss.models.hub.embedder import Embedder
 from nemo_distloss.models.hub.load import has_own_head
 from nemo_distloss.models.hub.weight_files import WeightFiles
-from nemo_distloss.models.layers.encoder import EncoderConfig, EncoderModel
+from nemo_distloss.models.layers.encoder import EncoderModel
 from nemo_distloss.models.layers.lora import LoraModel
-from nemo_distloss.models.layers.specs import encoder_block, gpt_layers, moe_layers, runs_transformer_engine
+from nemo_distloss.models.layers.reward import LoraRewardModel, RewardModel
+from nemo_distloss.models.layers.specs import moe_layers, runs_transformer_engine
+from nemo_distloss.models.nemo_configs import new_model, stored_model
 from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.config.data_arguments import tokenizer_arguments
 from nemo_distloss.runs.config.recipe import Recipe
@@ -34,18 +30,6 @@ from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.store.files import format_in, started_run
 from nemo_distloss.upgrade import rules_of
 
-# The layout, overlap and precision of the run that made a checkpoint, which are no part of its model.
-_RUN_SETTINGS = {field.name for field in dataclasses.fields(ModelParallelConfig)} | {
-    "cp_comm_type",
-    "distribute_saved_activations",
-    "enable_cuda_graph",
-    "external_cuda_graph",
-    "first_last_layers_bf16",
-    "moe_enable_deepep",
-    "moe_shared_expert_overlap",
-    "moe_token_dispatcher_type",
-}
-_RUN_PREFIXES = ("account_for_", "cuda_graph_", "fp4", "fp8", "num_layers_in_", "pipeline_", "tp_comm_")
 _TIED = "share_embeddings_and_output_weights"
 
 
@@ -57,17 +41,6 @@ class Start(NamedTuple):
     hub_source: str | None = None
     checkpoint: Path | None = None
     lora_scale: float | None = None  # of the checkpoint's own adapters, which are merged into its weights
-
-
-def _model(family: Family, settings: dict[str, object]) -> run.Config:
-    name = family.fixed["activation_func"]
-    function = getattr(torch.nn.functional, name, None) or getattr(activation, name)
-    settings = {**family.fixed, **settings, "activation_func": function}
-    if family.encoder:
-        return run.Config(EncoderModel, run.Config(EncoderConfig, transformer_layer_spec=encoder_block, **settings))
-    kind = Llama31Config if "scale_factor" in settings else llm.GPTConfig
-    config = run.Config(kind, transformer_layer_spec=gpt_layers, **settings)
-    return run.Config(llm.GPTModel, config)
 
 
 def _moe_settings(moe: Moe) -> dict[str, object]:
@@ -100,7 +73,7 @@ def _from_scratch(config: Config, recipe: Recipe) -> Start:
     settings |= {"seq_length": config.data.seq_length, "init_method_std": shape.init_std or 0.02}
     tied = family.tied if shape.tie_embeddings is None else shape.tie_embeddings
     settings |= {"share_embeddings_and_output_weights": tied} | (_moe_settings(shape.moe) if shape.moe else {})
-    model = _model(family, settings)
+    model = new_model(family, settings)
     if shape.moe:
         options = {"balance_over_dp": shape.moe.balance_over_dp, "shared_expert_gate": shape.moe.shared_gate}
         model.config.transformer_layer_spec = run.Partial(moe_layers, **options)
@@ -115,11 +88,9 @@ def _stays_tied(config: Config, family: Family) -> bool:
 
 
 def _from_hub(config: Config, recipe: Recipe, source: HubSource) -> Start:
-    model = _model(source.family, source.settings)
+    model = new_model(source.family, source.settings)
     if source.settings.get(_TIED):
         setattr(model.config, _TIED, _stays_tied(config, source.family))
-    if source.family.expert_weights:
-        model.config.transformer_layer_spec = run.Partial(moe_layers)
     tokenizer = run.Config(Tokenizer, **tokenizer_arguments(config, recipe, source.vocabulary))
     return Start(model, tokenizer, config.model.source)
 
@@ -132,27 +103,14 @@ def _check_embeddings_suffice(tokenizer: run.Config, checkpoint: Path) -> None:
 
 
 def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
-    trusted = config.model.trust_checkpoint
-    check_index(checkpoint / "weights", trusted)
-    described = needed = read_context(checkpoint)["model"]
-    if isinstance(described, Call):  # its optimizer and the rest are not needed, so they are not even imported
-        needed = Call(described.target, {"config": described.arguments.get("config")})
-    stored = rebuild(checkpoint, "model", needed, trusted)
-    kind = fdl.get_callable(stored)
-    if (
-        not (isinstance(kind, type) and issubclass(kind, llm.GPTModel))
-        or issubclass(kind, EncoderModel) != recipe.encoder
-    ):
+    routes_no_padding = recipe.varying_lengths and rules_of(format_in(Path(config.out_dir))).routes_no_padding
+    model = stored_model(checkpoint, config.model.trust_checkpoint, routes_no_padding)
+    described = read_context(checkpoint)["model"]
+    kind = fdl.get_callable(model)
+    if issubclass(kind, EncoderModel) != recipe.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a {kind.__name__}")
-    model = run.Config(llm.GPTModel if kind is LoraModel else kind, fdl.cast(run.Config, stored.config))
-    if model.config.transformer_layer_spec in (llm.gpt.model.base.default_layer_spec, gpt_layers):
-        # Before 0.16 Megatron's own MoE layer cannot leave padding out.
-        rules = rules_of(format_in(Path(config.out_dir)))
-        pads_experts = recipe.varying_lengths and model.config.num_moe_experts and rules.routes_no_padding
-        model.config.transformer_layer_spec = run.Partial(moe_layers) if pads_experts else gpt_layers
-    for name in list(model.config.__arguments__):
-        if name in _RUN_SETTINGS or name.startswith(_RUN_PREFIXES):
-            delattr(model.config, name)
+    if describes_reward_model(described) and not recipe.scores:
+        raise ValueError(f"recipe={config.recipe} cannot start from {checkpoint}, a reward model")
     fit_to_checkpoint(config, checkpoint, fdl.ordered_arguments(model.config, include_defaults=True))
     tokenizer = run.Config(Tokenizer, **tokenizer_arguments(config, recipe, model.config.vocab_size))
     if config.data.tokenizer or our_tokenizer(described) is None:
@@ -160,11 +118,19 @@ def _from_checkpoint(config: Config, recipe: Recipe, checkpoint: Path) -> Start:
     return Start(model, tokenizer, checkpoint=checkpoint, lora_scale=adapter_scale(described))
 
 
-def _with_lora(model: run.Config, lora: Lora) -> run.Config:
+def _with_our_layers(model: run.Config, lora: Lora | None, scores: bool) -> run.Config:
+    """With LoRA's adapters, a score layer, or both."""
+    if lora is None and not scores:
+        return model
     kind = fdl.get_callable(model)
     if (kind.configure_model, kind.forward) != (llm.GPTModel.configure_model, llm.GPTModel.forward):
-        raise ValueError(f"model.lora adapts plain GPTs, and a {kind.__name__} has arithmetic of its own")
-    return run.Config(LoraModel, model.config, lora.rank, lora.alpha, lora.targets)
+        subject = "model.lora" if lora else "recipe=reward"
+        raise ValueError(f"{subject} adapts plain GPTs, and a {kind.__name__} has arithmetic of its own")
+    if scores:
+        setattr(model.config, _TIED, False)
+    if lora is None:
+        return run.Config(RewardModel, model.config)
+    return run.Config(LoraRewardModel if scores else LoraModel, model.config, lora.rank, lora.alpha, lora.targets)
 
 
 def _choose_fusions(settings: run.Config, config: Config) -> None:
@@ -203,4 +169,4 @@ def start(config: Config, recipe: Recipe) -> Start:
     if recipe.embeds and not source:
         settings.embedder = chosen_embedder(config, lambda: Embedder.of(settings.embedder), settings.seq_length)
     fdl.assign(settings, **recipe.model_settings(config))
-    return result._replace(model=_with_lora(result.model, config.model.lora)) if config.model.lora else result
+    return result._replace(model=_with_our_layers(result.model, config.model.lora, recipe.scores))

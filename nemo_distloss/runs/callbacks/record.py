@@ -19,38 +19,24 @@ from nemo_distloss.data.indexed import IndexedData, corpus_prefixes
 from nemo_distloss.data.samples.base import Samples
 from nemo_distloss.data.tokens.store import fingerprint
 from nemo_distloss.models.export.model import Origin
-from nemo_distloss.models.family import SWITCHED_OFF, loadable_families
 from nemo_distloss.models.hub.config import GENERATION
 from nemo_distloss.models.layers.lora import LoraModel
-from nemo_distloss.models.layers.specs import moe_options
+from nemo_distloss.models.layers.reward import RewardModel
+from nemo_distloss.models.settings import settings_of
 from nemo_distloss.nemo.callback import loss_callback, real_vocabulary
 from nemo_distloss.runs.callbacks.folder import out_dir
+from nemo_distloss.runs.callbacks.teacher import Teacher
 from nemo_distloss.runs.config.source import origin_of_source
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.tokens import has_other_rules
 
-_MODEL_SETTINGS = sorted(
-    {name for family in loadable_families().values() for name in (*family.fixed, *family.settings)}
-    | {
-        *SWITCHED_OFF,
-        "pooled",
-        "embedder",
-        "bert_binary_head",
-        "hidden_dropout",
-        "attention_dropout",
-        "init_method_std",
-    }
-)
 _OPTIMIZER_SETTINGS = ("lr", "weight_decay", "clip_grad", "bf16", "use_distributed_optimizer")
 
 
 def _model_identity(model: llm.GPTModel) -> dict[str, Any]:
-    config = model.config
-    experts = [name for name in vars(config) if name.startswith("moe_")] if config.num_moe_experts else []
-    settings = {name: getattr(config, name) for name in (*_MODEL_SETTINGS, *experts) if hasattr(config, name)}
-    named = {"class": type(config).__name__, "activation_func": config.activation_func.__name__}
-    settings["lora"] = model.lora if isinstance(model, LoraModel) else None
-    return settings | named | moe_options(config) | {"vocab_size": real_vocabulary(model)}
+    lora = model.lora if isinstance(model, LoraModel) else None
+    kind = {"lora": lora, "reward": isinstance(model, RewardModel)}
+    return settings_of(model.config) | kind | {"vocab_size": real_vocabulary(model)}
 
 
 def data_identity(data: Any) -> dict[str, Any]:
@@ -120,8 +106,9 @@ class RunRecord(pl.Callback, io.IOMixin):
         loss = loss_callback(trainer).formula
         optim = pl_module.optim
         settings: dict[str, Any] = dataclasses.asdict(loss) if dataclasses.is_dataclass(loss) else {}
+        teacher = next((callback.source for callback in trainer.callbacks if isinstance(callback, Teacher)), None)
         identity = {
-            "model": _model_identity(pl_module) | {"source": self.source},
+            "model": _model_identity(pl_module) | {"source": self.source, "teacher": teacher},
             "loss": {"class": type(loss).__name__, **settings},
             "data": data_identity(trainer.datamodule),
             "trainer": {name: getattr(optim.config, name) for name in _OPTIMIZER_SETTINGS}

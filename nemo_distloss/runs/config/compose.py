@@ -128,7 +128,7 @@ def resolve(recipes: Recipes, settings: list[Setting]) -> Config:
         raise setting.error(f"the value of {setting.key} is nested too deeply") from None
     vars(result.model).update(prompts)
     data_paths = [(result.data, key) for key in ("path", "validation_path", "cache_dir", "chat_template")]
-    for owner, key in [(result, "out_dir"), (result.model, "source"), *data_paths]:
+    for owner, key in [(result, "out_dir"), (result.model, "source"), (result.model, "teacher"), *data_paths]:
         if path := getattr(owner, key, None):  # no shell has seen a file's values
             setattr(owner, key, os.path.expanduser(path))
     fit_defaults(result, given)
@@ -139,6 +139,10 @@ def load(recipes: Recipes, overrides: Sequence[str] = (), file: str | Path | Non
     """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
     config = resolve(recipes, read_settings(overrides, file))
     validate(config, config.definition)
+    if config.model.teacher is not None:
+        from nemo_distloss.runs.config.source import fit_to_teacher  # which imports transformers
+
+        fit_to_teacher(config)
     if config.model.source is None:
         fit_to_own_model(config)
     check_pipeline_can_train(config)

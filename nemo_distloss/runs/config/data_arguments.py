@@ -25,7 +25,7 @@ def _tokenizer_name(tokenizer: object, checkpoint: Path) -> str | None:
     return name and str(checkpoint / "context" / name if (checkpoint / "context" / name).exists() else name)
 
 
-def _stored_tokenizer(checkpoint: Path) -> dict[str, Any]:
+def stored_tokenizer(checkpoint: Path) -> dict[str, Any]:
     model = read_context(checkpoint)["model"]
     if (ours := our_tokenizer(model)) is not None:
         return ours
@@ -37,10 +37,10 @@ def _stored_tokenizer(checkpoint: Path) -> dict[str, Any]:
 
 def tokenizer_arguments(config: Config, recipe: Recipe, vocabulary: int | None) -> dict[str, Any]:
     """``vocabulary`` is the size of the source's, if it says one."""
-    source = config.model.source
+    source = config.model.source or config.model.teacher
     arguments = {"source": config.data.tokenizer or source or recipe.tokenizer, "size": vocabulary}
     if config.data.tokenizer is None and source and (checkpoint := nemo_checkpoint(Path(source))):
-        arguments |= _stored_tokenizer(checkpoint)
+        arguments |= stored_tokenizer(checkpoint)
     if file := getattr(config.data, "chat_template", None):
         arguments["chat_template"] = read_chat_template(file)
     return {"encoder": recipe.encoder} | arguments

@@ -93,6 +93,7 @@ def _own_keys(checkpoint: Path, record: Mapping[str, Any]) -> tuple[dict[str, An
         keys[key] = data_found_again(keys.get(key), record)
     if keys["data.validation_path"]:
         keys["data.validation_fraction"] = 0
+    keys["model.teacher"] = found_again(record["model"]["teacher"], record)
     keys |= {f"model.lora.{name}": value for name, value in (record["model"]["lora"] or {}).items()}
     return keys | {"trainer.precision": "bf16" if record["trainer"].get("bf16") else "fp32"}, options
 
@@ -148,6 +149,10 @@ def evaluated(recipes: Recipes, path: str, which: str | None, overrides: Sequenc
             f"Megatron's .bin data are scored in whole batches, and the {data.max_validation_samples} samples to score "
             f"are no multiple of {data.global_batch_size}: change the layout or the batch sizes"
         )
+    if config.model.teacher is not None:
+        from nemo_distloss.runs.config.source import fit_to_teacher  # which imports transformers
+
+        fit_to_teacher(config)
     fit_to_source(config, record["model"])
     check_index(checkpoint / "weights", config.model.trust_checkpoint)
     read_reference(run / REFERENCE)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nemo_distloss.data.samples.base import Samples
 from nemo_distloss.data.samples.corpus import BertSamples, TextSamples
-from nemo_distloss.data.samples.preference import PreferenceSamples
+from nemo_distloss.data.samples.preference import PreferenceSamples, RewardSamples
 from nemo_distloss.data.samples.supervised import SupervisedSamples
 from nemo_distloss.data.samples.triplets import TripletSamples
 from nemo_distloss.data.tokens.tokenizer import TextTokenizer
@@ -21,7 +21,14 @@ from nemo_distloss.runs.config.source import chosen_embedder, fit_to_checkpoint,
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_and_checkpoint
 
-_KINDS: tuple[type[Samples], ...] = (BertSamples, PreferenceSamples, SupervisedSamples, TextSamples, TripletSamples)
+_KINDS: tuple[type[Samples], ...] = (
+    BertSamples,
+    PreferenceSamples,
+    RewardSamples,
+    SupervisedSamples,
+    TextSamples,
+    TripletSamples,
+)
 
 
 class Preview(NamedTuple):

@@ -91,7 +91,9 @@ class Recipe:
     varying_lengths: bool = False  # each micro-batch is as long as its samples need
     encoder: bool = False
     embeds: bool = False  # its model pools each text into one vector
+    scores: bool = False  # its model gives a score for each token, and no logits
     needs_experts: bool = False
+    needs_teacher: bool = False
     takes_source: bool = True
     source_lr: float = 2e-5  # the default of trainer.lr with a model.source
     lora_lr: float | None = None  # and with model.lora too. Without one, the recipe takes no LoRA.

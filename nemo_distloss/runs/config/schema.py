@@ -48,7 +48,7 @@ class Moe:
 
 @dataclass
 class Lora:
-    """The keys of ``model.lora``, for ``sft`` and ``dpo``."""
+    """The keys of ``model.lora``, for fine-tuning a GPT."""
 
     rank: int | None = None
     """The rank of the adapters. Giving it switches LoRA on."""
@@ -64,6 +64,8 @@ class Model:
 
     source: str | None = None
     """What to start from: a Hugging Face model, a NeMo checkpoint or a run's ``out_dir``."""
+    teacher: str | None = None
+    """What ``recipe=distill`` learns from. It takes what ``source`` takes, and needs the student's token ids."""
     family: str | None = None
     """The architecture: ``llama``, ``mistral``, ``qwen2``, ``qwen3``, ``gpt2`` or ``bert``."""
     num_layers: int | None = None
@@ -112,7 +114,7 @@ class Loss:
 
 @dataclass
 class Data:
-    """The keys of ``data``. Batch sizes count conversations for SFT, pairs for DPO and examples for embeddings."""
+    """The keys of ``data``. Batch sizes count the conversations, pairs or triplets that a recipe reads."""
 
     path: str | None = None
     """A file, a folder or a glob to train on. The default is the recipe's built-in data."""
@@ -146,7 +148,7 @@ class SentenceData(Data):
 
 @dataclass
 class PackableData(Data):
-    """The further keys of ``data`` for ``sft`` and ``dpo``."""
+    """The further keys of ``data`` for conversations and for pairs."""
 
     packed: bool = False
     """Put each micro-batch into one row, without padding."""
@@ -221,7 +223,7 @@ class Config:
     definition: ClassVar[Any]  # the ``Recipe``, which ``compose.schema_of`` sets on its subclass
 
     recipe: str
-    """What to train: ``gpt``, ``moe``, ``bert``, ``embedding``, ``sft`` or ``dpo``."""
+    """What to train: ``gpt``, ``moe``, ``bert``, ``embedding``, ``sft``, ``dpo``, ``reward`` or ``distill``."""
     out_dir: str
     """The run's folder. A run that has begun there is resumed."""
     model: Model

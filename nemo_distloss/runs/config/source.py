@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from nemo_distloss._console import say
 from nemo_distloss._errors import explaining
+from nemo_distloss.models.checkpoint.context import described_settings, describes_reward_model, read_context
 from nemo_distloss.models.export.model import Origin
 from nemo_distloss.models.family import Family
 from nemo_distloss.models.hub import config as hub
 from nemo_distloss.models.hub.embedder import POOLINGS, Embedder, read_embedder
 from nemo_distloss.models.hub.json_files import Json
-from nemo_distloss.runs.config.layout import DECODER_POSITIONS, fit_to_source
+from nemo_distloss.runs.config.layout import DECODER_POSITIONS, check_layout, fit_to_source, sizes_of
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
@@ -63,19 +64,52 @@ def hub_source(config: Config) -> HubSource | None:
     run_format = files.format_in(Path(config.out_dir))
     values = _files(name, run_format)[hub.CONFIG]
     with explaining(name):
-        family = hub.family_of(values)
+        family = hub.source_family(values)
         if rules_of(run_format).refuses_unknown_settings:
             hub.check_implemented(family, values)
-        settings = hub.read_settings(family, values)
+        settings = hub.model_settings(family, values)
     if family.encoder != config.definition.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a {family.model_type} model")
-    if family.expert_weights:
-        settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
-        settings["moe_aux_loss_coeff"] = hub.balance_weight(values)
+    if family.is_reward_model and not config.definition.scores:
+        raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a reward model")
     if config.definition.embeds:
         settings["embedder"] = chosen_embedder(config, lambda: read_embedder(name), settings["seq_length"])
     fit_to_source(config, {**family.fixed, **settings})
     return HubSource(family, settings, hub.parsed(values).vocab_size)
+
+
+def _teacher_settings(name: str) -> Mapping[str, Any] | None:
+    """``None`` if it predicts no next token."""
+    if checkpoint := nemo_checkpoint(Path(name)):
+        settings = described_settings(checkpoint)
+        return None if "pooled" in settings or describes_reward_model(read_context(checkpoint)["model"]) else settings
+    values = hub.source_files(name)[hub.CONFIG]
+    with explaining(name):
+        family = hub.source_family(values)
+        hub.check_implemented(family, values)
+        return (
+            None if family.encoder or family.is_reward_model else {**family.fixed, **hub.model_settings(family, values)}
+        )
+
+
+def fit_to_teacher(config: Config) -> None:
+    """The teacher runs at the student's layout, and on its batches. This comes before the student's own fitting."""
+    name = str(config.model.teacher)
+    if (settings := _teacher_settings(name)) is None:
+        raise ValueError(f"model.teacher={name} predicts no next token")
+    parallel = config.parallel
+    model = sizes_of(settings)
+    if model.moe is not None and parallel.tp > 1:
+        if parallel.sequence_parallel is False:
+            raise ValueError("the teacher's experts under parallel.tp need parallel.sequence_parallel=true")
+        parallel.sequence_parallel = True
+    with explaining(f"for model.teacher={name},"):
+        check_layout(parallel, dataclasses.replace(model, num_attention_heads=None, num_query_groups=None))  # padded
+    if settings["position_embedding_type"] == "learned_absolute":
+        positions = settings["seq_length"]
+        config.data.seq_length = config.data.seq_length or positions
+        if config.data.seq_length > positions:
+            raise ValueError(f"data.seq_length = {config.data.seq_length}, but {name} has {positions} positions")
 
 
 def origin_of_source(source: str, run_format: int) -> Origin:

@@ -84,6 +84,12 @@ def _check_model(config: Config, recipe: Recipe) -> None:
     check_range("model.dropout", model.dropout, 0, 1)
     if model.lora is not None:
         _check_lora(config, model.lora)
+    if recipe.needs_teacher and model.teacher is None:
+        raise ValueError(
+            f"recipe={config.recipe} needs model.teacher: a Hugging Face model, a NeMo checkpoint or a run's out_dir"
+        )
+    if model.teacher is not None and not recipe.needs_teacher:
+        raise ValueError(f"model.teacher is for recipe=distill, and recipe={config.recipe} takes none")
     if model.source is not None:
         if given := [name for name in _SHAPE if getattr(model, name) is not None]:
             raise ValueError(f"model.source decides the model's shape, so model.{given[0]} cannot be set with it")

@@ -1,21 +1,23 @@
 """The fused head: logits that are held as hidden states and the output layer's weight."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import autocast_dtype, not_compiled
-from nemo_distloss._checks import check_float, check_shape
+from nemo_distloss._checks import check_float, check_shape, is_dtensor
 from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.kernels.interface import stat_dtype
+from nemo_distloss.vocab.dtensor import local_factors
 from nemo_distloss.vocab.formula import SumFormula
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head.chunked import sum_in_chunks
 from nemo_distloss.vocab.head.columns import logits_at
 from nemo_distloss.vocab.head.hidden import HiddenLayout
-from nemo_distloss.vocab.head.plan import HeadOptions, Plan, Workload, make_plan
+from nemo_distloss.vocab.head.plan import HeadOptions, Plan, Schedule, Workload, make_plan
 from nemo_distloss.vocab.head.schedules import GradientSink, HeadCall, Inputs, run_on_hidden
 from nemo_distloss.vocab.head.source import HeadHint, LogitSource, Trained
 from nemo_distloss.vocab.ops.row_op import AtLabels, Fields, Request, map_fields
@@ -51,6 +53,10 @@ class FusedLogits(LogitSource):
         new_sink: Callable[[], GradientSink] | None = None,
         report: Callable[[Plan], None] | None = None,
     ) -> None:
+        if is_dtensor(weight):
+            hidden, weight, bias, vocab, sequence_parallel = local_factors(
+                hidden, weight, bias, vocab, sequence_parallel, name_prefix
+            )
         self.gemm_dtype = _gemm_dtype(hidden, weight, bias, name_prefix)
         if sequence_parallel and hidden.dim() < sequence_dim + 2:
             raise ValueError(f"sequence_parallel splits dimension {sequence_dim}, but hidden is {hidden.shape}")
@@ -86,6 +92,11 @@ class FusedLogits(LogitSource):
         hinted = copy.copy(self)
         hinted.hint = hint
         return hinted
+
+    def with_schedule(self, schedule: Schedule) -> LogitSource:
+        scheduled = copy.copy(self)
+        scheduled.options = dataclasses.replace(self.options, schedule=schedule)
+        return scheduled
 
     def trained_at(self, mask: Tensor | None, everywhere: bool) -> LogitSource:
         told = copy.copy(self)

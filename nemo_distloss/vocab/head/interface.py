@@ -8,7 +8,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from nemo_distloss._autograd import not_compiled
-from nemo_distloss._checks import check_choice, check_float, check_integer, check_shape, checked_mask
+from nemo_distloss._checks import (
+    check_choice,
+    check_count,
+    check_float,
+    check_integer,
+    check_range,
+    check_shape,
+    checked_mask,
+    is_dtensor,
+)
 from nemo_distloss._numbers import as_divisor
 from nemo_distloss.kernels import ops
 from nemo_distloss.kernels.interface import Summary, counted_labels
@@ -250,15 +259,33 @@ class Head:
             loss, rows = source.trained_at(None, everywhere=True).sum(formula.weighted_sum, labels, softmax, [weights])
         return CrossEntropySum(loss, weights.detach(), formula, rows)
 
+    def cross_entropy_and_argmax(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's cross-entropy, and from the same pass its most likely id, which is -1 at a masked token."""
+        found = self._cross_entropy(CrossEntropy(), labels, None, "none", argmax=True)
+        return found.loss, found.argmax
+
     def log_probs_at(self, ids: Tensor, *, temperature: float = 1.0, softcap: float | None = None) -> Tensor:
+        return self._at_ids(ids, temperature, softcap)[0]
+
+    def log_probs_and_top_ids(self, ids: Tensor, k: int, *, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """``log_probs_at``, and from the same pass the ``k`` most likely ids of each token that has any ``ids``."""
+        check_count("k", k)
+        check_range("k", k, 1, self.shard.size)
+        log_probs, top_ids = self._at_ids(ids, temperature, None, k)
+        assert top_ids is not None
+        return log_probs, top_ids
+
+    def _at_ids(
+        self, ids: Tensor, temperature: float, softcap: float | None, top_k: int = 0
+    ) -> tuple[Tensor, Tensor | None]:
         ids = self._checked_ids("ids", ids)
         check_ids("ids", ids, self.shard.size)
         first, is_first = first_occurrences(ids)
         source, softcap = self.source.with_softcap(softcap)
-        request = AtIds.request(Softmax(source.shard, temperature, softcap), ids.masked_fill(~is_first, -1))
-        (log_probs,) = source.run(_labels_for((ids >= 0).any(-1)), request)
+        request = AtIds.request(Softmax(source.shard, temperature, softcap), ids.masked_fill(~is_first, -1), top_k)
+        log_probs, *top_ids = source.run(_labels_for((ids >= 0).any(-1)), request)
         assert log_probs is not None
-        return log_probs.gather(-1, first)
+        return log_probs.gather(-1, first), top_ids[0] if top_k else None
 
     def _checked_ids(self, name: str, ids: Tensor) -> Tensor:
         check_integer(name, ids)
@@ -348,7 +375,8 @@ class Head:
     @not_compiled
     def _against(self, teacher: "Tensor | Head", divergence: Divergence) -> Request:
         if not isinstance(teacher, Head):
-            check_float("teacher_logits", teacher)
+            if not is_dtensor(teacher):
+                check_float("teacher_logits", teacher)
             teacher = Head.from_logits(teacher, vocab=Vocab(None, self.shard.group))
         if (teacher.shape, teacher.device) != (self.shape, self.device):
             raise ValueError(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from nemo_distloss._autograd import first_order, not_compiled
-from nemo_distloss._checks import check_float
+from nemo_distloss._checks import check_float, is_dtensor
 from nemo_distloss.kernels.interface import Summary, stat_dtype
+from nemo_distloss.vocab.dtensor import local_columns
 from nemo_distloss.vocab.formula import SumFormula, sum_of_summary
 from nemo_distloss.vocab.geometry import Shard, Vocab
 from nemo_distloss.vocab.head.plan import default_chunk_size
@@ -29,6 +30,10 @@ class Logits(LogitSource):
         *,
         sequence_dim: int = 0,
     ) -> None:
+        if is_dtensor(logits):
+            if overwrite:
+                raise ValueError("overwrite_logits is not safe for a DTensor, which would not notice the change")
+            logits, vocab = local_columns("logits", logits, -1, vocab)
         check_float("logits", logits)
         if logits.dim() == 0:
             raise ValueError("logits must have shape (..., vocabulary), got a scalar")

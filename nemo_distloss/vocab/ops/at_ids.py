@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_values
 from nemo_distloss._numbers import as_divisor
-from nemo_distloss.distributed.collectives import all_reduce
+from nemo_distloss.distributed.collectives import all_gather, all_reduce
 from nemo_distloss.kernels import ops
-from nemo_distloss.kernels.interface import MAX, NUM_FACTORS, SUM_EXP
+from nemo_distloss.kernels.interface import MAX, NUM_FACTORS, SUM_EXP, stat_dtype
 from nemo_distloss.vocab.ops.row_op import Fields, Request, RowOp
 from nemo_distloss.vocab.ops.rows import Places
 from nemo_distloss.vocab.softmax import Softmax
@@ -32,17 +32,21 @@ def first_occurrences(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class AtIds(RowOp):
-    """Its result is ``[rows, K + 1]``. No row of ``ids`` may repeat one, and -1 is none."""
+    """Its result is ``[rows, K + 1]``. No row of ``ids`` may repeat one, and -1 is none.
+
+    With ``top_k``, a second result holds so many of each row's most likely ids.
+    """
 
     writes_in_forward = True
 
-    def __init__(self, softmax: Softmax, labels: Tensor, ids: Tensor) -> None:
+    def __init__(self, softmax: Softmax, labels: Tensor, ids: Tensor, top_k: int = 0) -> None:
         super().__init__(softmax, labels)
         self.ids = ids.masked_fill(labels[:, None] < 0, -1)
+        self.top_k = top_k
 
     @staticmethod
-    def request(softmax: Softmax, ids: Tensor) -> Request:
-        return lambda order, rows: AtIds(softmax, rows.labels, rows.select(order.flatten(ids)))
+    def request(softmax: Softmax, ids: Tensor, top_k: int = 0) -> Request:
+        return lambda order, rows: AtIds(softmax, rows.labels, rows.select(order.flatten(ids)), top_k)
 
     def part(self, places: Places) -> RowOp:
         return AtIds(self.softmax, self.labels[places], self.ids[places])
@@ -91,7 +95,17 @@ class AtIds(RowOp):
         coarse = (coarse - coarse.amax(1, keepdim=True)) * spec.scale
         coarse[:, -1:] += sum_exp.log()
         log_probs = coarse.log_softmax(1)
-        return torch.cat([maximum, sum_exp, slopes, log_probs], dim=1), (self._selected(log_probs, rows),)
+        top_ids = [self._top_ids(logits, rows)] if self.top_k else []
+        return torch.cat([maximum, sum_exp, slopes, log_probs], dim=1), (self._selected(log_probs, rows), *top_ids)
+
+    def _top_ids(self, logits: Tensor, rows: slice) -> Tensor:
+        """The best of every rank's best, for one more all-gather. fp32 holds each id exactly."""
+        shard = self.softmax.shard
+        values, columns = logits.topk(min(self.top_k, logits.shape[1]))
+        best = torch.stack([values.to(stat_dtype(values.dtype)), columns + shard.start])
+        best = torch.nn.functional.pad(best, (0, self.top_k - best.shape[2]), value=-torch.inf)
+        values, ids = all_gather(best, shard.group, dim=2)
+        return ids.gather(1, values.topk(self.top_k).indices).long().masked_fill(self.labels[rows, None] < 0, -1)
 
     def _selected(self, values: Tensor, rows: slice) -> Tensor:
         """``[rows, K + 1]`` with 0 where there is no id, or the row is masked."""

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nemo_distloss._checks import check_values
 from nemo_distloss.distributed.collectives import all_gather
-from nemo_distloss.distributed.groups import size_of
 from nemo_distloss.vocab.geometry import Shard
 from nemo_distloss.vocab.ops.rows import Places, TokenRows
 from nemo_distloss.vocab.tiles import Linear
@@ -17,15 +16,6 @@ from nemo_distloss.vocab.tiles import Linear
 def _both_sizes(teacher_columns: int, size: int, padded: int) -> str:
     padding = "" if padded == size else f" (padded to {padded})"
     return f"{teacher_columns} for the teacher and {size}{padding} for the student"
-
-
-def check_whole_vocabulary(student: Shard, teacher_columns: int) -> None:
-    """For a teacher that every rank holds whole, with or without the student's padding."""
-    padded = max(student.width, student.pitch) * size_of(student.group)
-    if teacher_columns not in (student.size, padded):
-        sizes = _both_sizes(teacher_columns, student.size, padded)
-        hint = "" if student.group is None else ". If that is one rank's part, set teacher_is_split=True."
-        raise ValueError(f"the teacher and the student must have one vocabulary, got {sizes}{hint}")
 
 
 def check_vocabularies(student: Shard, teacher: Shard, device: torch.device) -> None:

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /loss: distillation
+  - override /data: conversations
+recipe: distill

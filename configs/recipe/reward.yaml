@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /loss: reward
+  - override /data: pairs
+recipe: reward

@@ -1,0 +1,103 @@
+"""Opens whatever ``model.source`` may name, outside a run. Only a NeMo checkpoint or an encoder needs NeMo."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+
+from nemo_distloss._environment import require_nemo
+from nemo_distloss._errors import explaining
+from nemo_distloss.models.checkpoint.context import adapter_scale, describes_reward_model, read_context
+from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
+from nemo_distloss.models.export.model import Origin
+from nemo_distloss.models.hub import config as hub
+from nemo_distloss.models.hub.embedder import read_embedder
+from nemo_distloss.models.hub.load import Weights, has_own_head
+from nemo_distloss.models.hub.tokenizer_files import has_tokenizer, open_saved_tokenizer, open_tokenizer
+from nemo_distloss.models.hub.weight_files import WeightFiles
+from nemo_distloss.models.layers.plain_gpt import GPTConfig
+from nemo_distloss.models.source_weights import CheckpointWeights, SourceWeights
+from nemo_distloss.runs.config.source import origin_of_source
+from nemo_distloss.runs.store import files
+from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
+
+TIED = "share_embeddings_and_output_weights"
+
+
+@dataclass(frozen=True)
+class Source:
+    config_class: type[TransformerConfig]  # which has NeMo's ``configure_model``
+    arguments: dict[str, Any]  # of that class
+    vocab_size: int
+    is_reward_model: bool
+    tokenizer: Any  # that of transformers, or None
+    origin: Origin
+    weights: Callable[[], SourceWeights]  # which reads them
+
+
+def _class_and_arguments(model: Any) -> tuple[type[TransformerConfig], dict[str, Any]]:
+    """Of the config of a model that is described for NeMo."""
+    import fiddle as fdl
+
+    return fdl.get_callable(model.config), fdl.build(fdl.ordered_arguments(model.config))
+
+
+def _on_the_hub(name: str) -> Source:
+    found = hub.source_files(name)
+    values = found[hub.CONFIG]
+    with explaining(name):
+        family = hub.source_family(values)
+        hub.check_implemented(family, values)
+        settings = hub.model_settings(family, values)
+    if settings.get(TIED):
+        settings[TIED] = not has_own_head(family, WeightFiles(name))
+    if family.encoder:
+        require_nemo()
+        from nemo_distloss.models.nemo_configs import new_model
+
+        embedder = {"pooled": True, "embedder": read_embedder(name).stored()}
+        config = _class_and_arguments(new_model(family, settings | embedder))
+    else:
+        config = GPTConfig, GPTConfig.arguments(family, settings)
+    tokenizer = open_tokenizer(name) if has_tokenizer(name) else None
+    vocab_size = hub.parsed(values).vocab_size
+    return Source(*config, vocab_size, family.is_reward_model, tokenizer, Origin(found), partial(Weights, name))
+
+
+def _tokenizer_and_size(checkpoint: Path) -> tuple[Any, int]:
+    """A run has saved its tokenizer. Another checkpoint names one."""
+    from nemo_distloss.data.tokens.tokenizer import TextTokenizer
+    from nemo_distloss.runs.config.data_arguments import stored_tokenizer
+
+    run = checkpoint.resolve().parents[1]
+    if (run / files.RECORD).exists():
+        record = files.read_record(run)
+        return open_saved_tokenizer(run / "tokenizer", record["tokenizer_files"]), record["model"]["vocab_size"]
+    named = TextTokenizer(**stored_tokenizer(checkpoint))
+    return named.tokenizer, named.vocab_size
+
+
+def _in_a_checkpoint(checkpoint: Path, trusted: bool) -> Source:
+    require_nemo()
+    from nemo_distloss.models.nemo_configs import stored_model
+
+    kind, arguments = _class_and_arguments(stored_model(checkpoint, trusted, routes_no_padding=True))
+    described = read_context(checkpoint)["model"]
+    tokenizer, vocab_size = _tokenizer_and_size(checkpoint)
+
+    def weights() -> SourceWeights:
+        entries = check_index(checkpoint / "weights", trusted)
+        check_entries((entry for entry in entries if entry.is_tensor and entry.key.startswith("module.")), trusted)
+        return CheckpointWeights(checkpoint, adapter_scale(described))
+
+    origin = origin_of_source(str(checkpoint), files.FORMAT)
+    vocab_size = arguments.pop("vocab_size", None) or vocab_size
+    return Source(kind, arguments, vocab_size, describes_reward_model(described), tokenizer, origin, weights)
+
+
+def open_source(name: str, trusted: bool) -> Source:
+    checkpoint = nemo_checkpoint(Path(name))
+    return _on_the_hub(name) if checkpoint is None else _in_a_checkpoint(checkpoint, trusted)

@@ -1,0 +1,12 @@
+"""verl's Megatron engine with the fused head. ``actor_rollout_ref.model.external_lib=nemo_distloss.verl`` selects it.
+
+verl imports this package on each worker, and the import adds the engine to verl's registry.
+"""
+
+from nemo_distloss._environment import import_megatron
+
+import_megatron()
+
+from nemo_distloss.verl.engine import FusedHeadEngine  # noqa: E402
+
+__all__ = ["FusedHeadEngine"]
