@@ -9,6 +9,12 @@ from pathlib import Path
 # First, because libraries find their caches when they are imported. Every process of a test inherits these.
 _HOME = tempfile.mkdtemp(prefix="distloss-home-")
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
+# The build of the CPU kernel is named by its sources and its compiler, so one that exists saves each worker making it.
+_BUILDS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nemo_distloss").glob("kernels-*.so")
+os.makedirs(f"{_HOME}/.cache/nemo_distloss")
+for _build in _BUILDS:
+    shutil.copy(_build, f"{_HOME}/.cache/nemo_distloss")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins would take a core from the other worker
 _OWN_CACHES = "HF_HOME HF_HUB_CACHE NEMO_HOME NEMORUN_HOME TRITON_CACHE_DIR TRITON_HOME TORCH_HOME XDG_CONFIG_HOME"
 for _name in _OWN_CACHES.split():
     os.environ.pop(_name, None)

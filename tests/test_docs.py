@@ -33,8 +33,6 @@ def test_page(page, tmp_path, monkeypatch):
             options = _parse(shlex.split(line, comments=True)[1:])
             for name in re.findall(r"data\.path=(\S+)", line):
                 Path(name).touch()
-            if "model.teacher=" in line:  # whose config would be read
-                options.overrides = [word for word in options.overrides if "teacher=" not in word] + ["recipe=sft"]
             assert options.command != "train" or load(recipes(), options.overrides)
     for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", page.read_text()):
         linked = page.parent / target if target else page

@@ -69,9 +69,8 @@ def surface():
         yield from arguments(f"factory {name}", getattr(factories, name))
     for recipe, parts in recipes().items():
         for loss in parts.losses:
-            yield from keys(
-                f"config {recipe} {loss} ", dataclasses.asdict(load(recipes(), [f"recipe={recipe}", f"loss={loss}"]))
-            )
+            overrides = [f"recipe={recipe}", f"loss={loss}", *["model.teacher=gpt2"] * parts.needs_teacher]
+            yield from keys(f"config {recipe} {loss} ", dataclasses.asdict(load(recipes(), overrides)))
     yield from (f"preset {path.parent.name}={path.stem}" for path in (PINNED.parents[1] / "configs").glob("*/*.yaml"))
     for command, parser in _parser()._subparsers._group_actions[0].choices.items():
         yield from (f"command {command} {' '.join(action.option_strings) or action.dest}" for action in parser._actions)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nemo_distloss._checks import check_choice, check_float, check_positive, check_range, check_shape
 from nemo_distloss._storable import storable
+from nemo_distloss.distributed.groups import rank_in, resolve, size_of
 from nemo_distloss.losses.averaging import Average, token_weights
 from nemo_distloss.losses.batch import Batch, Field, required
 from nemo_distloss.losses.loss import HeadUse, Loss, check_mtp_weight
@@ -19,6 +20,12 @@ from nemo_distloss.vocab.head.plan import HeadOptions
 from nemo_distloss.vocab.ops.divergence import Divergence
 
 _TEACHERS = ("teacher_hidden", "teacher_logits", "teacher_ids")
+
+
+def _is_last_stage() -> bool:
+    """The other pipeline stages have no output layer, and never use the teacher's."""
+    group = resolve("auto", "pp")
+    return rank_in(group) == size_of(group) - 1
 
 
 @storable
@@ -90,7 +97,7 @@ class DistillationLoss(Loss):
             read_weight(weight)
         elif weight is not None:
             last_stage(weight)
-        elif self.teacher_is_split and "teacher_weight" in self._made_with[1]:
+        elif self.teacher_is_split and "teacher_weight" in self._made_with[1] and _is_last_stage():
             raise ValueError(
                 "teacher_weight is None, as the output_layer.weight of a tied Megatron model is. "
                 "Give the model itself, or leave teacher_weight out for a teacher's logits."

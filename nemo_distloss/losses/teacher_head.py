@@ -13,7 +13,7 @@ from nemo_distloss.distributed.collectives import exchange, gather_objects
 from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.vocab.geometry import Shard
 
-_MOST_PADDING = 128 * 64  # Megatron pads to a multiple of 128 for each TP rank
+MOST_PADDING = 128 * 64  # Megatron pads to a multiple of 128 for each TP rank
 
 
 def checked_weight(weight: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def weight_of(stage: Any) -> Tensor:
 def _check_vocabulary(student: Shard, size: int, is_split: bool) -> None:
     """A larger teacher is taken to be padded only if the student has been told where the real vocabulary ends."""
     padded = max(student.width, student.pitch) * size_of(student.group)
-    may_be_padding = 0 < size - student.size < _MOST_PADDING
+    may_be_padding = 0 < size - student.size < MOST_PADDING
     if size in (student.size, padded) or (may_be_padding and student.size_given):
         return
     padding = "" if padded == student.size else f" (padded to {padded})"

@@ -13,20 +13,20 @@ from nemo_distloss.vocab.head.source import HeadHint
 
 # Megatron's operations whose backward adds a gradient up over TP.
 _SUMMING = ("_GatherFromSequenceParallelRegionBackward", "_CopyToModelParallelRegionBackward")
-_PASSING = ("View", "UnsafeView", "Transpose", "Permute", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone", "ToCopy")
 
 
 def _caller_adds_up(hidden: Tensor, group: ProcessGroup | None) -> bool:
     """Whether the ranks' parts of the gradient of ``hidden`` are added up after this function's backward.
 
     verl's kernel leaves that to its caller. verl's Megatron model does it only under sequence parallelism, by way of
-    the gather that made ``hidden``.
+    the gather that made ``hidden``. That gather is found behind any views, selections and constant factors.
     """
     if group is None or group is not resolve("auto", "tp"):
         return True
     node = hidden.grad_fn
-    while node is not None and node.name().startswith(_PASSING):
-        node = node.next_functions[0][0]
+    while node is not None and "ParallelRegion" not in node.name():
+        earlier = [each for each, _ in node.next_functions if each is not None]
+        node = earlier[0] if len(earlier) == 1 else None
     return node is not None and node.name() in _SUMMING and getattr(node, "tensor_parallel_output_grad", True)
 
 

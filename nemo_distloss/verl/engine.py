@@ -57,7 +57,8 @@ class FusedHeadEngine(MegatronEngineWithLMHead):
         settings = self.engine_config
         _refuse([f"{name} is set, and {why}" for name, why in _REFUSED_SETTINGS.items() if getattr(settings, name)])
         super().initialize()
-        ours = [obstacle for chunk in self.module for obstacle in obstacles_in_model(chunk)]
+        trains_mtp = self.model_config.mtp.enable and self.model_config.mtp.enable_train
+        ours = [obstacle for chunk in self.module for obstacle in obstacles_in_model(chunk, trains_mtp)]
         _refuse([obstacle for of_rank in gather_objects(ours, dist.group.WORLD) for obstacle in of_rank])
         libraries = self.model_config.external_lib
         self._scores_all_tokens = _ALL_TOKENS in ([libraries] if isinstance(libraries, str) else libraries or ())

@@ -15,7 +15,7 @@ from nemo_distloss.megatron.head.main_grad import GradScaleCheck
 from nemo_distloss.megatron.head.output_layer import obstacle_to_fusing
 from nemo_distloss.megatron.head.prediction import Predictor
 from nemo_distloss.megatron.stacks.instances import overridden
-from nemo_distloss.megatron.stacks.model import language_model
+from nemo_distloss.megatron.stacks.model import RELEASE, language_model
 from nemo_distloss.megatron.stacks.settings import refused_step_settings
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 from nemo_distloss.vocab.head import Head
@@ -24,14 +24,16 @@ from nemo_distloss.vocab.head.plan import HeadOptions
 _MTP_SETTINGS = ("mtp_kl_loss_weight", "mtp_loss_early_backward")
 
 
-def obstacles_in_model(model: nn.Module) -> Iterator[str]:
+def obstacles_in_model(model: nn.Module, trains_mtp: bool) -> Iterator[str]:
     """Why the head cannot be fused on this stage."""
     core = language_model(model)
     if core is None:
         yield "the model is no plain language model, as a multimodal one is not"
         return
     yield from refused_step_settings(core.config)
-    if core.config.mtp_num_layers:
+    if trains_mtp:
+        if RELEASE in ((0, 19), (0, 20)):
+            yield "MTP is trained, and Megatron-Core 0.19 and 0.20 take its acceptance rate from the logits"
         yield from (f"{name} is set" for name in _MTP_SETTINGS if getattr(core.config, name, None))
     if core.post_process and (obstacle := obstacle_to_fusing(core, has_processor=False)):
         yield obstacle

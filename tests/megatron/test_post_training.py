@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nemo_distloss import rl
 from nemo_distloss.losses import DistillationLoss, PolicyLoss
 from nemo_distloss.megatron import ForwardStep, model_hidden_states, model_log_probs
 from tests import dense, dense_models
@@ -267,3 +268,26 @@ def with_bad_input():
 
 def test_bad_input(megatron_ranks):
     megatron_ranks(2, with_bad_input)
+
+
+def verls_drop_in_on_megatrons_group():
+    from megatron.core import parallel_state, tensor_parallel
+
+    gpt_in_ddp(tp=2)  # for its groups
+    group = parallel_state.get_tensor_model_parallel_group()
+    torch.manual_seed(0)
+    whole, weight, labels = torch.randn(6, 5, requires_grad=True), torch.randn(8, 5), torch.randint(8, (3,))
+    (expected,) = torch.autograd.grad((2 * whole[[0, 2, 5]] @ weight.T).log_softmax(1)[range(3), labels].sum(), whole)
+    part = slice(3 * group.rank(), 3 * group.rank() + 3)
+    for rows, hidden in [
+        (slice(None), whole),
+        (part, tensor_parallel.gather_from_sequence_parallel_region(whole[part])),
+    ]:
+        log_probs, _ = rl.linear_cross_entropy(
+            2 * hidden[[0, 2, 5]], weight.chunk(2)[group.rank()], labels, 1, "sum", group
+        )
+        torch.testing.assert_close(torch.autograd.grad(log_probs, whole)[0][rows], expected[rows])
+
+
+def test_the_gradient_of_verls_drop_in_is_added_up_once(megatron_ranks):
+    megatron_ranks(2, verls_drop_in_on_megatrons_group)

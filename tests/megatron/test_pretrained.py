@@ -16,6 +16,7 @@ transformers = pytest.importorskip("transformers")
 # isort: split
 import safetensors.torch  # noqa: E402
 from megatron.core import parallel_state  # noqa: E402
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig  # noqa: E402
 
 from nemo_distloss import models  # noqa: E402
 from nemo_distloss.losses import DistillationLoss, PreferenceLoss, RewardLoss  # noqa: E402
@@ -229,3 +230,21 @@ def test_overrides_and_refusals(megatron_ranks, tmp_path):
     kept = {key: weight for key, weight in source.items() if not key.startswith(("model.layers.2", "model.layers.3"))}
     torch.testing.assert_close(cut, kept, rtol=0, atol=0)
     assert in_fp64(tmp_path / "cut").config.num_hidden_layers == 2
+
+
+def one_sharded_update(folder):
+    start()
+    model = models.from_pretrained(folder / "source")
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True
+    )
+    ddp = DistributedDataParallel(model.config, settings, model)
+    for bucket in (bucket for buffer in ddp.buffers for bucket in buffer.buckets):  # as the optimizer's step does
+        bucket.param_data.chunk(2)[torch.distributed.get_rank()].fill_(3)
+    models.save_pretrained(ddp, folder / "saved")
+
+
+def test_saving_gathers_what_the_distributed_optimizer_has_updated(megatron_ranks, tmp_path):
+    tiny(tmp_path / "source")
+    megatron_ranks(2, one_sharded_update, tmp_path)
+    assert all((weight == 3).all() for weight in in_fp64(tmp_path / "saved").parameters())

@@ -114,6 +114,7 @@ def test_a_student_with_gemma_2s_soft_cap(megatron_ranks, top_k):
 def test_a_checkpoints_context_holds_the_options(tmp_path):
     DistLoss(PolicyLossReduction(kind="cispo", clip_high=4.0)).io_dump(tmp_path / "a", [])
     assert io.load(tmp_path / "a").loss.objective.loss.clip_high == 4
+    torch.save(TEACHER_WEIGHT, "head.pt")
     DistLoss(DistillationLoss("jsd", teacher_weight="head.pt")).io_dump(tmp_path / "b", [])
     assert io.load(tmp_path / "b").loss.teacher_weight == "head.pt"
 

@@ -81,7 +81,7 @@ def test_what_cannot_run_is_refused_by_its_keys(overrides, message):
 
 @pytest.mark.parametrize("recipe", recipes())
 def test_a_printed_config_loads_again(tmp_path, recipe):
-    config = load(recipes(), [f"recipe={recipe}", "parallel.tp=2"])
+    config = load(recipes(), [f"recipe={recipe}", "parallel.tp=2", *["model.teacher=gpt2"] * (recipe == "distill")])
     (tmp_path / "run.yaml").write_text(as_yaml(config))
     assert as_yaml(load(recipes(), [], tmp_path / "run.yaml")) == as_yaml(config)
 
@@ -98,10 +98,13 @@ def test_every_preset_loads():
         "in_batch": "embedding",
         "hard_negative": "embedding",
         "dpo": "dpo",
+        "reward": "reward",
+        "distillation": "distill",
         "conversations": "sft",
     }
     for file in Path(configs.__file__).parent.glob("*/*.yaml"):
         source = ["model.source=gpt2"] * (file.stem == "pretrained")
+        source += ["model.teacher=gpt2"] * file.stem.startswith("distill")
         assert load(
             recipes(), [f"recipe={recipe_of.get(file.stem, 'gpt')}", f"{file.parent.name}={file.stem}", *source]
         ).out_dir

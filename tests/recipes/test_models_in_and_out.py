@@ -129,8 +129,8 @@ def test_an_adapter_on_an_earlier_run_brings_its_base(megatron_ranks, tmp_path, 
 def _train_with_other_rules(overrides):
     """As a later release might: each answer loses its last token."""
 
-    def shortened(record, renderer, usual=preference.pair_tokens):
-        prompt, answers = usual(record, renderer)
+    def shortened(record, renderer, whole, usual=preference.pair_tokens):
+        prompt, answers = usual(record, renderer, whole)
         return prompt, [answer[:-1] for answer in answers]
 
     with mock.patch.object(preference, "pair_tokens", shortened), mock.patch.object(samples, "_CACHE_VERSION", -1):

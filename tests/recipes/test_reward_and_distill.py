@@ -13,6 +13,7 @@ from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
 from nemo_distloss.recipes import recipes
 from nemo_distloss.runs.config.compose import load
+from nemo_distloss.runs.config.preflight import check_files
 from tests.megatron.harness import start
 from tests.recipes.harness import assert_names_only_what_is_stored, assert_same_run, evaluate, train
 from tests.recipes.test_hub import tiny
@@ -185,4 +186,4 @@ def test_refused_before_any_rank_starts(overrides, message):
     for family in ("llama", "bert"):
         tiny(family, family)
     with pytest.raises(ValueError, match=message):
-        load(recipes(), overrides.split())
+        check_files(load(recipes(), overrides.split()))

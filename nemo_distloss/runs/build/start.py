@@ -25,7 +25,7 @@ from nemo_distloss.nemo.step import data_step
 from nemo_distloss.runs.config.data_arguments import tokenizer_arguments
 from nemo_distloss.runs.config.recipe import Recipe
 from nemo_distloss.runs.config.schema import Config, Lora, Moe
-from nemo_distloss.runs.config.source import HubSource, chosen_embedder, fit_to_checkpoint, hub_source
+from nemo_distloss.runs.config.source import HubSource, chosen_embedder, fit_to_checkpoint, fit_to_teacher, hub_source
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
 from nemo_distloss.runs.store.files import format_in, started_run
 from nemo_distloss.upgrade import rules_of
@@ -151,6 +151,7 @@ def _choose_fusions(settings: run.Config, config: Config) -> None:
 
 
 def start(config: Config, recipe: Recipe) -> Start:
+    fit_to_teacher(config)
     if source := hub_source(config):
         result = _from_hub(config, recipe, source)
     elif config.model.source and (checkpoint := nemo_checkpoint(Path(config.model.source))):

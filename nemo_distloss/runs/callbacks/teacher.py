@@ -13,6 +13,7 @@ from nemo.lightning.megatron_parallel import MegatronStep
 from nemo_distloss._errors import explaining
 from nemo_distloss._storable import storable
 from nemo_distloss.losses import DistillationLoss
+from nemo_distloss.losses.teacher_head import MOST_PADDING
 from nemo_distloss.megatron import model_hidden_states
 from nemo_distloss.models.family import EMBEDDING
 from nemo_distloss.models.source_weights import SourceWeights
@@ -24,11 +25,18 @@ from nemo_distloss.runs.pretrained.source import Source, open_source
 _OF_THE_STUDENT = ("bf16", "sequence_parallel", "variable_seq_lengths")
 
 
-def _check_same_tokens(teacher: Source, student: Any) -> None:
-    """The teacher may have further tokens, and either model further rows of padding."""
-    ours = student.get_vocab()
-    theirs = ours if teacher.tokenizer is None else teacher.tokenizer.get_vocab()
-    for token, number in sorted(ours.items(), key=lambda item: item[1]):
+def _check_same_tokens(teacher: Source, student: llm.GPTModel) -> None:
+    """The teacher may have a few further tokens, and either model further rows of padding."""
+    size = real_vocabulary(student)
+    sizes = f"{teacher.vocab_size} rows, and the student {size}"
+    if teacher.vocab_size - size >= MOST_PADDING:
+        raise ValueError(f"has another vocabulary: it has {sizes}")
+    if teacher.tokenizer is None:
+        if teacher.vocab_size != size:
+            raise ValueError(f"has no tokenizer to show that its ids are the student's, and it has {sizes}")
+        return
+    theirs = teacher.tokenizer.get_vocab()
+    for token, number in sorted(student.tokenizer.tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if theirs.get(token) != number or number >= teacher.vocab_size:
             raise ValueError(f"has another tokenizer: the student's token {number}, {token!r}, is not its own")
 
@@ -72,19 +80,19 @@ class Teacher(pl.Callback, io.IOMixin):
             raise ValueError(f"model.teacher={self.source} is no longer the model that the run began with")
         self._digest = self._digest or digest
 
+    def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
+        """The softmax runs over the rows that both models have. Those that only one has are no tokens of the data."""
+        self._opened = open_source(self.source, self.trusted)
+        with explaining(f"model.teacher={self.source}"):
+            _check_same_tokens(self._opened, pl_module)
+        loss_callback(trainer).vocab_size = min(real_vocabulary(pl_module), self._opened.vocab_size)
+
     def on_fit_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         self._load(trainer, pl_module)
 
     def on_validation_start(self, trainer: nl.Trainer, pl_module: llm.GPTModel) -> None:
         if not self._stages:
             self._load(trainer, pl_module)
-
-    def setup(self, trainer: nl.Trainer, pl_module: llm.GPTModel, stage: str) -> None:
-        """The softmax runs over the rows that both models have. Those that only one has are no tokens of the data."""
-        self._opened = open_source(self.source, self.trusted)
-        with explaining(f"model.teacher={self.source}"):
-            _check_same_tokens(self._opened, pl_module.tokenizer.tokenizer)
-        loss_callback(trainer).vocab_size = min(real_vocabulary(pl_module), self._opened.vocab_size)
 
     def _load(self, trainer: nl.Trainer, student: llm.GPTModel) -> None:
         weights = self._opened.weights()

@@ -139,11 +139,7 @@ def load(recipes: Recipes, overrides: Sequence[str] = (), file: str | Path | Non
     """Groups first, then the file's values, then the overrides. Whatever is wrong raises a ``ValueError``."""
     config = resolve(recipes, read_settings(overrides, file))
     validate(config, config.definition)
-    if config.model.teacher is not None:
-        from nemo_distloss.runs.config.source import fit_to_teacher  # which imports transformers
-
-        fit_to_teacher(config)
-    if config.model.source is None:
+    if config.model.source is None and config.model.teacher is None:  # otherwise once they have been read
         fit_to_own_model(config)
     check_pipeline_can_train(config)
     return config

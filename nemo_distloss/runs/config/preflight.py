@@ -49,6 +49,10 @@ def check_files(config: Config) -> None:
     if checkpoint := last_checkpoint(run):
         check_index(checkpoint / "weights", config.model.trust_checkpoint)
         read_reference(run / REFERENCE)
+    if config.model.teacher is not None:
+        from nemo_distloss.runs.config.source import fit_to_teacher  # which imports transformers
+
+        fit_to_teacher(config)
     if source is not None:
         _check_source(source, config)
     _check_tokenizer(config.data.tokenizer)

@@ -17,7 +17,7 @@ from nemo_distloss.runs.config.data_arguments import beginning_of, data_argument
 from nemo_distloss.runs.config.evaluation import data_found_again
 from nemo_distloss.runs.config.recipe import Recipe, Recipes
 from nemo_distloss.runs.config.schema import Config
-from nemo_distloss.runs.config.source import chosen_embedder, fit_to_checkpoint, hub_source
+from nemo_distloss.runs.config.source import chosen_embedder, fit_to_checkpoint, fit_to_teacher, hub_source
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_and_checkpoint
 
@@ -46,6 +46,7 @@ class Preview(NamedTuple):
 
 def _model_settings(config: Config, recipe: Recipe) -> dict[str, Any]:
     """Those that the data depend on. Reading a source also settles ``data.seq_length``."""
+    fit_to_teacher(config)
     if source := hub_source(config):
         return source.settings | {"vocab_size": source.vocabulary}
     settings: dict[str, Any] = {"seq_length": config.data.seq_length}

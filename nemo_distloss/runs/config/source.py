@@ -13,7 +13,7 @@ from nemo_distloss.models.family import Family
 from nemo_distloss.models.hub import config as hub
 from nemo_distloss.models.hub.embedder import POOLINGS, Embedder, read_embedder
 from nemo_distloss.models.hub.json_files import Json
-from nemo_distloss.runs.config.layout import DECODER_POSITIONS, check_layout, fit_to_source, sizes_of
+from nemo_distloss.runs.config.layout import DECODER_POSITIONS, check_layout, fit_to_own_model, fit_to_source, sizes_of
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
@@ -93,8 +93,9 @@ def _teacher_settings(name: str) -> Mapping[str, Any] | None:
 
 
 def fit_to_teacher(config: Config) -> None:
-    """The teacher runs at the student's layout, and on its batches. This comes before the student's own fitting."""
-    name = str(config.model.teacher)
+    """The teacher runs at the student's layout, and on its batches. So it is read before the student's source."""
+    if (name := config.model.teacher) is None:
+        return
     if (settings := _teacher_settings(name)) is None:
         raise ValueError(f"model.teacher={name} predicts no next token")
     parallel = config.parallel
@@ -110,6 +111,8 @@ def fit_to_teacher(config: Config) -> None:
         config.data.seq_length = config.data.seq_length or positions
         if config.data.seq_length > positions:
             raise ValueError(f"data.seq_length = {config.data.seq_length}, but {name} has {positions} positions")
+    if config.model.source is None:
+        fit_to_own_model(config)
 
 
 def origin_of_source(source: str, run_format: int) -> Origin:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -95,10 +94,7 @@ def build(source: Source, weights: SourceWeights, reward: bool, given: dict[str,
         raise ValueError("reward=True needs a decoder, and the source is an encoder")
     _seed_megatron()
     virtual = config.virtual_pipeline_model_parallel_size
-    stages = [
-        config.configure_model(SimpleNamespace(vocab_size=source.vocab_size), vp_stage=number)
-        for number in (range(virtual) if virtual else [None])
-    ]
+    stages = [source.new_stage(config, number) for number in (range(virtual) if virtual else [None])]
     config.vocab_size = source.vocab_size  # only now, or NeMo would not pad it
     for stage in stages:
         if reward:

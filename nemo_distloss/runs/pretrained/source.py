@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
@@ -36,13 +37,36 @@ class Source:
     tokenizer: Any  # that of transformers, or None
     origin: Origin
     weights: Callable[[], SourceWeights]  # which reads them
+    model_class: type | None = None  # NeMo's, if it changes the model that its config builds, as Gemma's does
+
+    def new_stage(self, config: TransformerConfig, vp_stage: int | None) -> Any:
+        tokenizer = SimpleNamespace(vocab_size=self.vocab_size)  # which is all that is read of one
+        if self.model_class is None:
+            return config.configure_model(tokenizer, vp_stage=vp_stage)
+        model = self.model_class(config, tokenizer=tokenizer)
+        model.configure_model(**({} if vp_stage is None else {"vp_stage": vp_stage}))
+        return model.module
 
 
 def _class_and_arguments(model: Any) -> tuple[type[TransformerConfig], dict[str, Any]]:
     """Of the config of a model that is described for NeMo."""
     import fiddle as fdl
 
-    return fdl.get_callable(model.config), fdl.build(fdl.ordered_arguments(model.config))
+    arguments = fdl.ordered_arguments(model.config)
+    built = {name: fdl.build(value) for name, value in arguments.items() if isinstance(value, fdl.Buildable)}
+    return fdl.get_callable(model.config), arguments | built
+
+
+def _own_model_class(model: Any, checkpoint: Path) -> type | None:
+    import fiddle as fdl
+    from nemo.collections import llm
+
+    from nemo_distloss.models.layers.encoder import EncoderModel
+
+    kind = fdl.get_callable(model)
+    if kind.forward not in (llm.GPTModel.forward, EncoderModel.forward):
+        raise ValueError(f"{checkpoint} is a {kind.__name__}, whose forward is NeMo's and no part of a Megatron model")
+    return None if kind.configure_model is llm.GPTModel.configure_model else kind
 
 
 def _on_the_hub(name: str) -> Source:
@@ -84,7 +108,9 @@ def _in_a_checkpoint(checkpoint: Path, trusted: bool) -> Source:
     require_nemo()
     from nemo_distloss.models.nemo_configs import stored_model
 
-    kind, arguments = _class_and_arguments(stored_model(checkpoint, trusted, routes_no_padding=True))
+    model = stored_model(checkpoint, trusted, routes_no_padding=True)
+    model_class = _own_model_class(model, checkpoint)
+    kind, arguments = _class_and_arguments(model)
     described = read_context(checkpoint)["model"]
     tokenizer, vocab_size = _tokenizer_and_size(checkpoint)
 
@@ -95,7 +121,9 @@ def _in_a_checkpoint(checkpoint: Path, trusted: bool) -> Source:
 
     origin = origin_of_source(str(checkpoint), files.FORMAT)
     vocab_size = arguments.pop("vocab_size", None) or vocab_size
-    return Source(kind, arguments, vocab_size, describes_reward_model(described), tokenizer, origin, weights)
+    return Source(
+        kind, arguments, vocab_size, describes_reward_model(described), tokenizer, origin, weights, model_class
+    )
 
 
 def open_source(name: str, trusted: bool) -> Source:
