@@ -164,6 +164,10 @@ def test_a_student_from_scratch_is_evaluated_and_resumes_only_with_its_teacher(m
     expected, _ = divergence_in_transformers(student, teacher, student.config.vocab_size)
     assert evaluate(megatron_ranks, tmp_path / "run")["val_loss"] == pytest.approx(expected, 1e-4)
     assert len(train(megatron_ranks, tmp_path / "run", f"{given} trainer.max_steps=3", quick=OPTIONS)) == 3
+    from_a_run = f"recipe=distill model.source={tmp_path}/run model.teacher={tmp_path}/run {chats} trainer.max_steps=1"
+    assert train(megatron_ranks, tmp_path / "itself", from_a_run, quick=OPTIONS)[0]["loss"] == pytest.approx(
+        0, abs=1e-6
+    )
     source(tmp_path / "teacher")
     refused = "is no longer the model that the run began with"
     train(megatron_ranks, tmp_path / "run", f"{given} trainer.max_steps=4", refused=refused, quick=OPTIONS)
