@@ -12,6 +12,7 @@ from nemo_distloss.cli.main import main
 from nemo_distloss.data.module import Tokenizer
 from tests.dense import assert_near
 from tests.megatron.harness import start
+from tests.recipes.harness import train
 from tests.recipes.test_hub import tiny
 
 STORED = Path(__file__).parents[1] / "fixtures/gpt-from-source"
@@ -40,6 +41,7 @@ def test_a_stored_run_is_the_model_of_its_export_and_gemmas_scaling_is_kept(mega
     assert torch.equal(saved(IDS).logits, exported(IDS).logits)
     context = next(run.glob("checkpoints/*/context/io.json"))
     context.write_text(context.read_text().replace('base", "name": "GPTModel"', 'gemma", "name": "GemmaModel"'))
+    train(megatron_ranks, tmp_path / "student", "trainer.max_steps=1")  # which changes the class of NeMo's GPT
     (logits,) = megatron_ranks(1, logits_and_saved, run, None)
     embeddings = exported.get_input_embeddings()(IDS) * exported.config.hidden_size**0.5
     assert_near(logits, exported(inputs_embeds=embeddings).logits)

@@ -1,5 +1,6 @@
 """The base of our subclasses of NeMo's ``GPTModel``."""
 
+from functools import cache
 from typing import Any
 
 from nemo.collections import llm
@@ -14,3 +15,9 @@ class GptSubclass(llm.GPTModel):
 
     def __getattr__(self, name: str) -> Any:
         return nn.Module.__getattr__(self, name)
+
+
+@cache
+def as_gpt_subclass(kind: type[llm.GPTModel]) -> type[llm.GPTModel]:
+    """One of NeMo's own subclasses, with the same remedy."""
+    return type(kind.__name__, (kind,), {"__getattr__": GptSubclass.__getattr__})

@@ -61,12 +61,13 @@ def _own_model_class(model: Any, checkpoint: Path) -> type | None:
     import fiddle as fdl
     from nemo.collections import llm
 
+    from nemo_distloss.models.layers.base import as_gpt_subclass
     from nemo_distloss.models.layers.encoder import EncoderModel
 
     kind = fdl.get_callable(model)
     if kind.forward not in (llm.GPTModel.forward, EncoderModel.forward):
         raise ValueError(f"{checkpoint} is a {kind.__name__}, whose forward is NeMo's and no part of a Megatron model")
-    return None if kind.configure_model is llm.GPTModel.configure_model else kind
+    return None if kind.configure_model is llm.GPTModel.configure_model else as_gpt_subclass(kind)
 
 
 def _on_the_hub(name: str) -> Source:
