@@ -8,7 +8,7 @@ from typing import Any
 from nemo_distloss import _console
 from nemo_distloss._environment import import_megatron, require_nemo
 from nemo_distloss._files import check_unused, whole_folder
-from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
+from nemo_distloss.models.checkpoint.vetting import check_model_weights
 from nemo_distloss.runs.store import files
 from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_and_checkpoint
 
@@ -31,10 +31,7 @@ def run(options: Namespace) -> int:
     folder = Path(options.folder)
     check_unused(folder)
     require_nemo()
-    entries = check_index(checkpoint / "weights", options.trust_checkpoint)
-    check_entries(
-        (entry for entry in entries if entry.is_tensor and entry.key.startswith("module.")), options.trust_checkpoint
-    )
+    check_model_weights(checkpoint / "weights", options.trust_checkpoint)
     with _console.diverted(Path(os.devnull)):
         import_megatron()  # the checkpoint's index names its classes
     from nemo_distloss.models.checkpoint.context import described_settings

@@ -15,6 +15,7 @@ from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
 from nemo_distloss._console import say
 from nemo_distloss.distributed.collectives import gather_objects
+from nemo_distloss.megatron.head.output_layer import UNDER_FSDP
 from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.verl.batch import Layout, scored_tokens
 from nemo_distloss.verl.head import HeldHeads, obstacles_in_model
@@ -26,7 +27,7 @@ TESTED_RELEASES = ("0.9.1",)
 _ALL_TOKENS = "nemo_distloss.verl.all_tokens"
 _REFUSED_SETTINGS = {
     "use_fused_kernels": "it selects verl's own fused head, whose place ours takes",
-    "use_megatron_fsdp": "FSDP frees the weight after the layer",
+    "use_megatron_fsdp": UNDER_FSDP,
     "dynamic_context_parallel": "it changes the CP groups from one micro-batch to the next",
 }
 _LEAST_TEMPERATURE = 1e-8  # which verl puts in place of one that is not positive

@@ -183,3 +183,9 @@ def check_common(weights: Path, trusted: bool) -> None:
         if not trusted:
             _check_saved(weights / "common.pt", content)
         _check_sums(content)
+
+
+def check_model_weights(weights: Path, trusted: bool) -> None:
+    """All that one process reads to get the model's tensors."""
+    entries = check_index(weights, trusted)
+    check_entries((entry for entry in entries if entry.is_tensor and entry.key.startswith("module.")), trusted)

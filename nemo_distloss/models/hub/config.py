@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from nemo_distloss._errors import explaining
 from nemo_distloss.models.family import Family, loadable_families
 from nemo_distloss.models.hub.embedder import SENTENCE_CONFIG
 from nemo_distloss.models.hub.json_files import Json, read_json
@@ -114,13 +115,17 @@ def read_settings(family: Family, values: Json) -> dict[str, Any]:
     return settings
 
 
-def model_settings(family: Family, values: Json) -> dict[str, Any]:
-    """``read_settings``, and what else Megatron needs to train the model."""
-    settings = read_settings(family, values)
+def read_model(name: str, values: Json, refuses_unknown_settings: bool = True) -> tuple[Family, dict[str, Any]]:
+    """The family of the source ``name``, whose config is ``values``, and the settings with which Megatron trains it."""
+    with explaining(name):
+        family = source_family(values)
+        if refuses_unknown_settings:
+            check_implemented(family, values)
+        settings = read_settings(family, values)
     if family.expert_weights:
         settings["ffn_hidden_size"] = settings["moe_ffn_hidden_size"]
         settings["moe_aux_loss_coeff"] = _balance_weight(values)
-    return settings
+    return family, settings
 
 
 def written_settings(family: Family, settings: Settings) -> Json:

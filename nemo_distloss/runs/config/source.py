@@ -16,7 +16,7 @@ from nemo_distloss.models.hub.json_files import Json
 from nemo_distloss.runs.config.layout import DECODER_POSITIONS, check_layout, fit_to_own_model, fit_to_source, sizes_of
 from nemo_distloss.runs.config.schema import Config
 from nemo_distloss.runs.store import files
-from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
+from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_of
 from nemo_distloss.upgrade import rules_of
 
 
@@ -63,11 +63,7 @@ def hub_source(config: Config) -> HubSource | None:
         return None
     run_format = files.format_in(Path(config.out_dir))
     values = _files(name, run_format)[hub.CONFIG]
-    with explaining(name):
-        family = hub.source_family(values)
-        if rules_of(run_format).refuses_unknown_settings:
-            hub.check_implemented(family, values)
-        settings = hub.model_settings(family, values)
+    family, settings = hub.read_model(name, values, rules_of(run_format).refuses_unknown_settings)
     if family.encoder != config.definition.encoder:
         raise ValueError(f"recipe={config.recipe} cannot start from {name}, which is a {family.model_type} model")
     if family.is_reward_model and not config.definition.scores:
@@ -83,13 +79,8 @@ def _teacher_settings(name: str) -> Mapping[str, Any] | None:
     if checkpoint := nemo_checkpoint(Path(name)):
         settings = described_settings(checkpoint)
         return None if "pooled" in settings or describes_reward_model(read_context(checkpoint)["model"]) else settings
-    values = hub.source_files(name)[hub.CONFIG]
-    with explaining(name):
-        family = hub.source_family(values)
-        hub.check_implemented(family, values)
-        return (
-            None if family.encoder or family.is_reward_model else {**family.fixed, **hub.model_settings(family, values)}
-        )
+    family, settings = hub.read_model(name, hub.source_files(name)[hub.CONFIG])
+    return None if family.encoder or family.is_reward_model else {**family.fixed, **settings}
 
 
 def fit_to_teacher(config: Config) -> None:
@@ -119,8 +110,8 @@ def origin_of_source(source: str, run_format: int) -> Origin:
     """That of a Hugging Face model, or of the run that a checkpoint belongs to."""
     if (checkpoint := nemo_checkpoint(Path(source))) is None:
         return Origin(_files(source, run_format))
-    run = checkpoint.resolve().parents[1]
-    return origin_of_run(files.read_record(run)) if (run / files.RECORD).exists() else Origin()
+    run = run_of(checkpoint)
+    return Origin() if run is None else origin_of_run(files.read_record(run))
 
 
 def fit_to_checkpoint(config: Config, checkpoint: Path, settings: Mapping[str, Any]) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 from megatron.core.transformer import TransformerConfig
 
 from nemo_distloss._environment import require_nemo
-from nemo_distloss._errors import explaining
 from nemo_distloss.models.checkpoint.context import adapter_scale, describes_reward_model, read_context
-from nemo_distloss.models.checkpoint.vetting import check_entries, check_index
+from nemo_distloss.models.checkpoint.vetting import check_model_weights
 from nemo_distloss.models.export.model import Origin
 from nemo_distloss.models.hub import config as hub
 from nemo_distloss.models.hub.embedder import read_embedder
@@ -23,7 +22,7 @@ from nemo_distloss.models.layers.plain_gpt import GPTConfig
 from nemo_distloss.models.source_weights import CheckpointWeights, SourceWeights
 from nemo_distloss.runs.config.source import origin_of_source
 from nemo_distloss.runs.store import files
-from nemo_distloss.runs.store.checkpoints import nemo_checkpoint
+from nemo_distloss.runs.store.checkpoints import nemo_checkpoint, run_of
 
 TIED = "share_embeddings_and_output_weights"
 
@@ -73,10 +72,7 @@ def _own_model_class(model: Any, checkpoint: Path) -> type | None:
 def _on_the_hub(name: str) -> Source:
     found = hub.source_files(name)
     values = found[hub.CONFIG]
-    with explaining(name):
-        family = hub.source_family(values)
-        hub.check_implemented(family, values)
-        settings = hub.model_settings(family, values)
+    family, settings = hub.read_model(name, values)
     if settings.get(TIED):
         settings[TIED] = not has_own_head(family, WeightFiles(name))
     if family.encoder:
@@ -97,8 +93,7 @@ def _tokenizer_and_size(checkpoint: Path) -> tuple[Any, int]:
     from nemo_distloss.data.tokens.tokenizer import TextTokenizer
     from nemo_distloss.runs.config.data_arguments import stored_tokenizer
 
-    run = checkpoint.resolve().parents[1]
-    if (run / files.RECORD).exists():
+    if (run := run_of(checkpoint)) is not None:
         record = files.read_record(run)
         return open_saved_tokenizer(run / "tokenizer", record["tokenizer_files"]), record["model"]["vocab_size"]
     named = TextTokenizer(**stored_tokenizer(checkpoint))
@@ -116,8 +111,7 @@ def _in_a_checkpoint(checkpoint: Path, trusted: bool) -> Source:
     tokenizer, vocab_size = _tokenizer_and_size(checkpoint)
 
     def weights() -> SourceWeights:
-        entries = check_index(checkpoint / "weights", trusted)
-        check_entries((entry for entry in entries if entry.is_tensor and entry.key.startswith("module.")), trusted)
+        check_model_weights(checkpoint / "weights", trusted)
         return CheckpointWeights(checkpoint, adapter_scale(described))
 
     origin = origin_of_source(str(checkpoint), files.FORMAT)

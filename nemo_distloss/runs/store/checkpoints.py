@@ -103,3 +103,9 @@ def nemo_checkpoint(path: Path) -> Path | None:
     if (path / "weights").is_dir():
         return path
     return _required_checkpoint(path) if (path / files.RECORD).exists() else last_checkpoint(path)
+
+
+def run_of(checkpoint: Path) -> Path | None:
+    """The ``out_dir`` that holds it, if it is in one."""
+    run = checkpoint.resolve().parents[1]
+    return run if (run / files.RECORD).exists() else None
