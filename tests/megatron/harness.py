@@ -31,6 +31,13 @@ def since(minor):
     return pytest.mark.skipif((0, minor) > RELEASE, reason=f"needs Megatron-Core 0.{minor}")
 
 
+def destroy_groups():
+    """Making a group does not wait for its other ranks, and gloo fails one that is still connecting when it closes."""
+    if parallel_state.is_initialized():
+        torch.distributed.barrier()
+    parallel_state.destroy_model_parallel()
+
+
 def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     """Set up the groups anew, and return a config for them."""
     if not torch.cuda.is_available():
@@ -39,7 +46,7 @@ def start(tp=1, pp=1, cp=1, ep=1, etp=None, **settings):
     # Without Transformer Engine, 0.21 asks here whether a layer is an instance of a mock.
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     moe_utils.MoEAuxLossAutoScaler.set_loss_scale(torch.ones(1))  # a schedule's, from an earlier test
-    parallel_state.destroy_model_parallel()
+    destroy_groups()
     sizes = {"context_parallel_size": cp, "expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
     parallel_state.initialize_model_parallel(tp, pp, **sizes)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -80,7 +87,7 @@ def gpt(config, ours=True, tied=False, **options):
 def virtual_stages(ours=True, **settings):
     """This rank's two of four."""
     config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2, batch_p2p_comm=False, **settings)
-    parallel_state.destroy_model_parallel()
+    destroy_groups()
     parallel_state.initialize_model_parallel(1, 2, 2)
     block, chunks = TransformerBlockSubmodules([layer_spec(config, ours)], layer_norm=Norm), []
     for stage in range(2):

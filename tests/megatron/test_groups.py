@@ -9,6 +9,7 @@ import torch
 from tests.megatron.harness import (
     VOCABULARY,
     dense_mean,
+    destroy_groups,
     gpt_in_ddp,
     layer_spec,
     micro_batches,
@@ -67,7 +68,7 @@ def without_any_groups():
     with forgetting_parallel_state():
         objective.count([batch], core.config)
     assert objective.tokens == 6
-    parallel_state.destroy_model_parallel()
+    destroy_groups()
     core.pg_collection = None
     for action in (
         lambda: Objective(MaskedTokenLoss()).count([batch], core.config),

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from tests.megatron.harness import start
+from tests.megatron.harness import destroy_groups, start
 
 transformers = pytest.importorskip("transformers")
 
@@ -74,7 +74,7 @@ def own_micro_batches(batch, packed):
 def at_layout(vp=None, sequence_parallel=False, packed=False, max_tokens=None, **sizes):
     start(**sizes, num_moe_experts=4)
     if vp:
-        parallel_state.destroy_model_parallel()
+        destroy_groups()
         parallel_state.initialize_model_parallel(1, sizes["pp"], vp)
     settings = {"sequence_parallel": True} if sequence_parallel else {}
     return settings, own_micro_batches(pairs(), packed), {"max_tokens": max_tokens}
