@@ -25,7 +25,7 @@ _MODEL = {
     "moe_grouped_gemm": False,
     "moe_permute_fusion": False,
     "persist_layer_norm": False,
-    "batch_p2p_comm": False,  # on gloo, interleaved pipelines are silently wrong with it
+    "batch_p2p_comm": False,  # as the overlap callback, which is dropped, has it for virtual stages
     "overlap_p2p_comm": False,
 }
 _OPTIMIZER = {

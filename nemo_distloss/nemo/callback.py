@@ -21,6 +21,7 @@ from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.moe.metrics import moe_metrics
 from nemo_distloss.megatron.stacks.model import language_model
 from nemo_distloss.megatron.stacks.optimizer import prepare_optimizer
+from nemo_distloss.megatron.stacks.pipeline import check_pipeline
 from nemo_distloss.megatron.stacks.settings import check_step_settings
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
 from nemo_distloss.megatron.step.context import StepContext, mtp_terms_for
@@ -179,6 +180,8 @@ class DistLoss(StoresALoss, pl.Callback, io.IOMixin):
         model = step.pipeline[-1]
         loss = reduction.objective.loss
         check_step_settings(model.config)
+        if stage == "training":
+            check_pipeline(model.config)
         vocab_size = self.vocabulary_of(model, step.trainer.lightning_module)
         mtp = mtp_terms_for(loss, self.head, model)
         context = StepContext(loss, model.config, self.groups, vocab_size, mtp, model_gets_mask=False)

@@ -84,15 +84,16 @@ def gpt(config, ours=True, tied=False, **options):
     return GPTModel(config, block, 48, LENGTH, *ends, **options)
 
 
-def virtual_stages(ours=True, **settings):
-    """This rank's two of four."""
-    config = start(pp=2, num_layers=4, virtual_pipeline_model_parallel_size=2, batch_p2p_comm=False, **settings)
+def virtual_stages(ours=True, pp=2, cp=1, **settings):
+    """This rank's two, of one layer each."""
+    settings = {"virtual_pipeline_model_parallel_size": 2, "batch_p2p_comm": False, **settings}
+    config = start(pp=pp, cp=cp, num_layers=2 * pp, **settings)
     destroy_groups()
-    parallel_state.initialize_model_parallel(1, 2, 2)
+    parallel_state.initialize_model_parallel(1, pp, 2, context_parallel_size=cp)
     block, chunks = TransformerBlockSubmodules([layer_spec(config, ours)], layer_norm=Norm), []
     for stage in range(2):
-        number = 2 * stage + parallel_state.get_pipeline_model_parallel_rank()
-        ends = number == 0, number == 3
+        number = pp * stage + parallel_state.get_pipeline_model_parallel_rank()
+        ends = number == 0, number == 2 * pp - 1
         chunks.append(GPTModel(config, block, 48, LENGTH, *ends, position_embedding_type="rope", vp_stage=stage))
         initialise(chunks[-1], 1, VOCABULARY)
     return chunks

@@ -304,9 +304,6 @@ def test_mtp_with_a_weight_needs_every_scored_token(megatron_ranks, mtp_weight):
 def in_virtual_stages(batches):
     chunks = virtual_stages()
     metrics = forward_backward(chunks, batches, PolicyLoss(), max_tokens=16, vocab_size=VOCABULARY)
-    chunks[0].config.batch_p2p_comm = True
-    with pytest.raises(ValueError, match="Set batch_p2p_comm=False"):
-        forward_backward(chunks, batches, PolicyLoss())
     for parameter in torch.nn.ModuleList(chunks).parameters():
         parameter.main_grad = parameter.grad
     return SimpleNamespace(weights=copies(chunks), grads=gradients(chunks), loss=metrics["loss"])

@@ -227,6 +227,16 @@ class ForgetfulModel(GptSubclass):
         return MaskedTokenLossReduction()
 
 
+def with_batched_exchange(callbacks, model):
+    with pytest.raises(ValueError, match="Set batch_p2p_comm=False"):
+        one_step(callbacks, model, pp=2, vp=2, batch_p2p_comm=True)
+
+
+@pytest.mark.parametrize(("callbacks", "model"), [(distloss, llama), (list, partial(llama, OwnLossModel))])
+def test_nemos_default_exchange_is_refused_where_it_swaps_gradients(megatron_ranks, callbacks, model):
+    megatron_ranks(2, with_batched_exchange, callbacks, model)
+
+
 def forgetful(samples=None):
     settings = {"vocab_size": VOCABULARY, "cross_entropy_loss_fusion": False}
     if samples is not None:

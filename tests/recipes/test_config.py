@@ -221,6 +221,10 @@ def test_the_interleaved_pipeline_that_would_deadlock_is_refused():
         load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=4"])
     assert load(recipes(), ["recipe=sft", *layout, "data.micro_batch_size=2"]).parallel.vp == 2
     assert load(recipes(), ["recipe=gpt", *layout, "data.micro_batch_size=4"]).parallel.vp == 2
+    deeper = ["recipe=sft", "parallel.pp=4", "parallel.vp=2", "model.num_layers=8", "data.global_batch_size=8"]
+    with pytest.raises(ValueError, match="needs at least 8 micro-batches"):
+        load(recipes(), [*deeper, "data.micro_batch_size=2", "trainer.accelerator=cpu"])
+    assert load(recipes(), [*deeper, "data.micro_batch_size=2", "trainer.accelerator=gpu"]).parallel.vp == 2
 
 
 def test_validating_a_config_changes_nothing():

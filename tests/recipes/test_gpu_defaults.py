@@ -54,3 +54,11 @@ def test_a_run_that_has_begun_keeps_its_precision(megatron_ranks):
 def test_the_fusions_with_transformer_engine(monkeypatch, keys, fusions):
     monkeypatch.setattr(specs, "HAVE_TE", True)
     assert on_a_gpu(keys)[1] == fusions
+
+
+@pytest.mark.parametrize("recipe", ["gpt", "sft", "embedding"])
+def test_two_interleaved_ranks_do_not_batch_what_they_send(recipe):
+    """NeMo's Megatron-Core would take hidden states for gradients."""
+    keys = f"recipe={recipe} trainer.accelerator=gpu parallel.pp=2 parallel.vp=2 model.num_layers=4"
+    config = load(recipes(), [*keys.split(), "data.micro_batch_size=1"])
+    assert not start(config, config.definition).model.config.batch_p2p_comm

@@ -16,6 +16,7 @@ from nemo_distloss.megatron.batch.examples import Examples
 from nemo_distloss.megatron.batch.masks import attention_layers
 from nemo_distloss.megatron.batch.slicing import multiple_for_a_rank
 from nemo_distloss.megatron.stacks.model import RELEASE, forward_takes, groups_of, language_model
+from nemo_distloss.megatron.stacks.pipeline import obstacle_to_exchanging_shapes
 from nemo_distloss.megatron.stacks.settings import one_length_setting
 from nemo_distloss.vocab.geometry import IGNORE_INDEX
 
@@ -62,10 +63,15 @@ class Packer:
         else:
             self._row_multiple = self._sequence_multiple * tp
         self.capacity = max_tokens // self._row_multiple * self._row_multiple
-        self.needs_one_length = self.groups.pp is not None and not config.variable_seq_lengths
         self.may_pad = self._row_multiple > 1 or self.groups.dp is not None or self.groups.pp is not None
         # The interleaved schedule takes micro-batches in whole groups.
         self.count_multiple = config.microbatch_group_size_per_vp_stage if len(chunks) > 1 else 1
+
+    def needs_one_length(self, micro_batches: int) -> bool:
+        """Whether the rows of a step of so many micro-batches must be equally long."""
+        if self.groups.pp is None:
+            return False
+        return not self.config.variable_seq_lengths or bool(obstacle_to_exchanging_shapes(self.config, micro_batches))
 
     def _padded_lengths(self, examples: Examples) -> Tensor:
         return -(-examples.lengths.clamp(min=1) // self._sequence_multiple) * self._sequence_multiple

@@ -11,6 +11,7 @@ from nemo_distloss.distributed.groups import rank_in, size_of
 from nemo_distloss.distributed.sequence import checked_cu_seqlens, local_positions, zigzag_multiple
 from nemo_distloss.losses.batch import COMMON_FIELDS, Batch, MicroBatch, required
 from nemo_distloss.losses.sequences import cu_seqlens_of, has_cu_seqlens_argmin, positions_held
+from nemo_distloss.megatron.stacks.pipeline import swaps_directions
 from nemo_distloss.megatron.stacks.settings import one_length_setting
 
 
@@ -60,6 +61,11 @@ def padded_for_cp(batch: MicroBatch, config: TransformerConfig) -> MicroBatch:
     if not (lengths % multiple).any():
         return batch
     cause = f"packed sequences must be padded to multiples of 2 * CP = {multiple}, which changes the row's length"
+    if swaps_directions(config):
+        raise ValueError(
+            f"{cause}. Before Megatron-Core 0.21, two pipeline ranks with virtual stages need data that is padded "
+            "already."
+        )
     if groups.pp is not None and not config.variable_seq_lengths:
         raise ValueError(
             f"{cause}. Under pipeline parallelism that needs variable_seq_lengths, or data that is padded already."

@@ -40,16 +40,6 @@ def check_step_settings(config: TransformerConfig) -> None:
         raise ValueError(f"nemo_distloss does not implement {setting}")
 
 
-def check_pipeline(config: TransformerConfig) -> None:
-    """For a training schedule that we call. Megatron-LM refuses the same, and Megatron-Core does not."""
-    is_interleaved = (config.virtual_pipeline_model_parallel_size or 1) > 1
-    if is_interleaved and config.pipeline_model_parallel_size == 2 and config.batch_p2p_comm:
-        raise ValueError(
-            "with virtual stages on two pipeline ranks, batch_p2p_comm mixes up hidden states and their gradients. "
-            "Set batch_p2p_comm=False."
-        )
-
-
 def cuda_graph_setting(config: TransformerConfig) -> str | None:
     """The field that has the layers captured in CUDA graphs, if one does."""
     if getattr(config, "cuda_graph_impl", "none") != "none":

@@ -20,6 +20,7 @@ from nemo_distloss.megatron.head.mtp import mtp_layers_of
 from nemo_distloss.megatron.stacks.instances import kept_on
 from nemo_distloss.megatron.stacks.loops import Loop, StockLoop, running_loop
 from nemo_distloss.megatron.stacks.model import groups_of, language_model
+from nemo_distloss.megatron.stacks.pipeline import check_pipeline
 from nemo_distloss.megatron.stacks.schedule import ScheduleWatch
 from nemo_distloss.megatron.stacks.settings import check_step_settings
 from nemo_distloss.megatron.stacks.vocabulary import settle_vocabulary
@@ -132,6 +133,8 @@ class ForwardStep:
         _check_call(data_iterator, model, return_schedule_plan)
         loop = running_loop(state)
         core = language_model(model)
+        if core.training:
+            check_pipeline(core.config)
         batch: Batch
         counter = ExpertCounter([model], inside_schedule=True) if core.training else None
         counts_tokens = core.post_process and (core.training or looks_ahead(self.objective.loss))

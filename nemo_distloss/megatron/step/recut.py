@@ -125,7 +125,7 @@ def recut(
     first = [0, *accumulate(len(each.sizes) for each in offers)][rank_in(group)]
     # One round for each micro-batch bounds what passes through the device.
     parts = [join(_fetch(ours, first, list(wanted), packer) or [filler]) for wanted in zip(*plan, strict=True)]
-    length = max(sum(packer.sizes(part)) for part in parts) if packer.needs_one_length else 0
+    length = max(sum(packer.sizes(part)) for part in parts) if packer.needs_one_length(len(parts)) else 0
 
     totals = torch.stack([each.counts for each in offers]).sum(0)
     positions, sequences, kept_positions, kept_sequences, tokens = totals.tolist()

@@ -1,6 +1,7 @@
 """Runs micro-batches that every rank holds through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from megatron.core import parallel_state, pipeline_parallel
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor, nn
 
-from nemo_distloss.losses.batch import Batch, MicroBatch
+from nemo_distloss.losses.batch import Batch, Field, MicroBatch
 from nemo_distloss.megatron.batch.nesting import check_may_run
 from nemo_distloss.megatron.batch.readers import copied
-from nemo_distloss.megatron.batch.slicing import tokens_of
+from nemo_distloss.megatron.batch.slicing import padded_for_cp, tokens_of
+from nemo_distloss.megatron.stacks.instances import overridden
 from nemo_distloss.megatron.stacks.model import groups_of, language_model
+from nemo_distloss.megatron.stacks.pipeline import obstacle_to_exchanging_shapes
 from nemo_distloss.megatron.stacks.settings import check_step_settings
 
 
@@ -38,6 +41,28 @@ def shape_for_schedule(model: nn.Module, batches: Sequence[Batch]) -> tuple[int,
     if len(shapes) > 1 and groups_of(model).pp is not None and not language_model(model).config.variable_seq_lengths:
         raise ValueError(f"under pipeline parallelism, micro-batches of {sorted(shapes)} need variable_seq_lengths")
     return max(shapes)
+
+
+@contextmanager
+def sending_shapes_safely(
+    chunks: Sequence[nn.Module], batches: Sequence[Batch], fields: Mapping[str, Field], is_for_gpt: bool
+) -> Iterator[None]:
+    """For a training step. Where the stages cannot tell each other its shapes, it must have one, and they send none."""
+    configs = [language_model(chunk).config for chunk in chunks]
+    with ExitStack() as stack:
+        if obstacle := obstacle_to_exchanging_shapes(configs[0], len(batches)):
+            if not is_for_gpt:
+                raise ValueError(f"{obstacle}. With a forward of your own, set variable_seq_lengths=False.")
+            given = [MicroBatch(batch, groups_of(chunks[0]), fields) for batch in batches]
+            padded = [padded_for_cp(batch, configs[0]) for batch in given]
+            if len({tokens_of(batch).shape[:2] for batch in given + padded}) > 1:
+                raise ValueError(
+                    f"{obstacle}. So the micro-batches need one shape, which CP does not have to pad. "
+                    "Pad them, or give max_tokens."
+                )
+            for config in configs:
+                stack.enter_context(overridden(config, variable_seq_lengths=False))
+        yield
 
 
 def run_schedule(

@@ -17,7 +17,7 @@ from nemo_distloss.megatron.head.fused_head import FusedHead
 from nemo_distloss.megatron.stacks.instances import kept_on
 from nemo_distloss.megatron.stacks.loops import Loop
 from nemo_distloss.megatron.stacks.model import language_model
-from nemo_distloss.megatron.stacks.settings import check_pipeline
+from nemo_distloss.megatron.stacks.pipeline import check_pipeline
 from nemo_distloss.megatron.step.experts import UNREAD, ExpertCounter
 from nemo_distloss.megatron.step.forward_step import default_forward, new_context, run_model
 from nemo_distloss.megatron.step.gradients import finishing_gradients
@@ -30,7 +30,14 @@ from nemo_distloss.megatron.step.needs import (
 from nemo_distloss.megatron.step.objective import Objective
 from nemo_distloss.megatron.step.prepare import prepare_step
 from nemo_distloss.megatron.step.recut import Recut, on_the_host, recut
-from nemo_distloss.megatron.step.runner import chunks_of, listed, run_forward, run_schedule, shape_for_schedule
+from nemo_distloss.megatron.step.runner import (
+    chunks_of,
+    listed,
+    run_forward,
+    run_schedule,
+    sending_shapes_safely,
+    shape_for_schedule,
+)
 from nemo_distloss.vocab.head.plan import Schedule
 
 _NO_BATCHES = "forward_backward needs the step's micro-batches, and got none"
@@ -150,7 +157,8 @@ class _Step:
             output, mtp_heads = self.run_model(context, chunk, batch)
             return output, partial(self.objective.micro_batch_loss, context, index, batch, mtp_heads=mtp_heads)
 
-        with torch.enable_grad(), finishing_gradients(self.chunks):
+        safely = sending_shapes_safely(self.chunks, self.batches, self.objective.loss.batch_fields, self.is_for_gpt)
+        with torch.enable_grad(), safely, finishing_gradients(self.chunks):
             reports = run_schedule(self.chunks, self.batches, self.shape, forward_step, forward_only=False)
         if context.counts is None:
             return from_last_rank({}, self.groups.pp)

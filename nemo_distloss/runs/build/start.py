@@ -162,6 +162,8 @@ def start(config: Config, recipe: Recipe) -> Start:
     fdl.assign(settings, hidden_dropout=config.model.dropout, attention_dropout=config.model.dropout)
     recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     fdl.assign(settings, **(recompute if config.model.recompute else dict.fromkeys(recompute)))
+    if config.parallel.vp > 1:  # on two pipeline ranks, it would swap hidden states and their gradients
+        settings.batch_p2p_comm = False
     if recipe.varying_lengths:  # Megatron refuses them with its default dispatcher, experts or not
         fdl.assign(settings, variable_seq_lengths=True, moe_token_dispatcher_type="alltoall")
     if not recipe.encoder:

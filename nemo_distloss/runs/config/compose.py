@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_distloss import configs
-from nemo_distloss.runs.config.defaults import fit_defaults
+from nemo_distloss.runs.config.defaults import fit_defaults, runs_on_gpu
 from nemo_distloss.runs.config.keys import check_key, keys_of
 from nemo_distloss.runs.config.layout import check_pipeline_can_train, fit_to_own_model
 from nemo_distloss.runs.config.recipe import Recipes
@@ -141,7 +141,7 @@ def load(recipes: Recipes, overrides: Sequence[str] = (), file: str | Path | Non
     validate(config, config.definition)
     if config.model.source is None and config.model.teacher is None:  # otherwise once they have been read
         fit_to_own_model(config)
-    check_pipeline_can_train(config)
+    check_pipeline_can_train(config, runs_on_gpu(config.trainer))
     return config
 
 

@@ -61,14 +61,19 @@ def check_layout(parallel: Parallel, model: Model, data: Data | None = None) -> 
         raise ValueError("this layout is impossible: " + "; ".join(problems))
 
 
-def check_pipeline_can_train(config: Config) -> None:
-    """With two interleaved stages and two micro-batches, Megatron's exchange of varying shapes deadlocks."""
+def check_pipeline_can_train(config: Config, on_gpu: bool) -> None:
+    """On gloo, Megatron's exchange of shapes deadlocks if an even interleaved PP has as many micro-batches as ranks.
+
+    NCCL may buffer so small a message. So on a GPU more than two ranks are let through, and stored runs of them resume.
+    """
     parallel = config.parallel
     micro_batches = config.data.global_batch_size // (config.data.micro_batch_size * parallel.dp)
-    if config.definition.varying_lengths and parallel.vp > 1 and parallel.pp == micro_batches == 2:
+    can_deadlock = parallel.pp == 2 or (parallel.pp % 2 == 0 and not on_gpu)
+    if config.definition.varying_lengths and parallel.vp > 1 and can_deadlock and micro_batches == parallel.pp:
         raise ValueError(
-            f"with parallel.pp=2 and parallel.vp, recipe={config.recipe} needs at least 4 micro-batches in a step, "
-            "and has 2: lower data.micro_batch_size, or raise data.global_batch_size"
+            f"with parallel.pp={parallel.pp} and parallel.vp, recipe={config.recipe} needs at least {2 * parallel.pp} "
+            f"micro-batches in a step, and has {micro_batches}: lower data.micro_batch_size, or raise "
+            "data.global_batch_size"
         )
 
 

@@ -65,8 +65,7 @@ def _config(source: Source, reward: bool, given: dict[str, Any]) -> tuple[Transf
     for_layout = {
         "sequence_parallel": has_experts,
         "batch_p2p_comm": not is_interleaved,
-        # Two interleaved ranks are each other's next and previous, and Megatron then swaps the shapes that they send.
-        "variable_seq_lengths": not (is_interleaved and layout["pipeline_model_parallel_size"] == 2),
+        "variable_seq_lengths": not is_interleaved,  # whose exchange of shapes can deadlock
     }
     arguments: dict[str, Any] = source.arguments | _DEFAULTS | layout | for_layout | _precision(given) | given
     arguments["sequence_parallel"] &= tp > 1
